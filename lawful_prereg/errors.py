@@ -1,0 +1,79 @@
+"""The failures that a user can meet, each with its exit code."""
+
+import difflib
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+SHOWN = 40
+
+
+class LawfulError(Exception):
+    """One or more problems, each a sentence that names its place and, if any, the remedy."""
+
+    exit_code = 1
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__(*problems)
+        self.problems = list(dict.fromkeys(problems))
+
+    def __str__(self) -> str:
+        more = len(self.problems) - SHOWN
+        return "\n".join(self.problems[:SHOWN] + ([f"... and {more} more"] if more > 0 else []))
+
+
+class RunFailed(LawfulError):
+    """The machine could not finish the work. Everything committed is kept."""
+
+
+class InvalidInput(LawfulError):
+    """A file, an argument or the design is wrong."""
+
+    exit_code = 2
+
+
+class Refused(LawfulError):
+    """The gate is closed, or something stored is not what the ledger says."""
+
+    exit_code = 3
+
+
+class Leakage(LawfulError):
+    """A leakage or exposure finding that no waiver covers."""
+
+    exit_code = 4
+
+
+class Problems:
+    """Gathers `InvalidInput`s, so that the user sees them all at once."""
+
+    def __init__(self) -> None:
+        self.found: list[str] = []
+
+    def add(self, problem: str) -> None:
+        self.found.append(problem)
+
+    @contextmanager
+    def at(self, place: str = "") -> Iterator[None]:
+        try:
+            yield
+        except InvalidInput as error:
+            self.found += [f"{place}: {text}" if place else text for text in error.problems]
+
+    def raise_any(self) -> None:
+        if self.found:
+            raise InvalidInput(*self.found)
+
+
+def show(value: object, width: int = 80) -> str:
+    """A value as the user would write it in JSON, cut to fit a message."""
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def hint(name: object, known: Iterable[object]) -> str:
+    """The nearest valid name, or else the valid names."""
+    choices = {str(choice): choice for choice in known}
+    if near := difflib.get_close_matches(str(name), choices, n=1):
+        return f"did you mean {show(choices[near[0]])}?"
+    return f"choose from {show(list(choices.values())[:30], 300)}" if choices else "there are none"

@@ -1,0 +1,1 @@
+"""Digests, the lock, the ledger and the gate."""

@@ -1,0 +1,167 @@
+"""Reading JSON strictly, hashing it as RFC 8785 canonical bytes, and showing how two differ."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import rfc8785
+
+from lawful_prereg.errors import InvalidInput, show
+from lawful_prereg.spec.base import field_path, repeated
+
+MAX_JSON_BYTES = 256 << 20
+MAX_LOCK_BYTES = 2 << 30
+MAX_DEPTH = 64
+_SAFE_INTEGER = 2**53 - 1
+_ABSENT = object()
+
+
+def digest_bytes(data: bytes) -> str:
+    return "sha256:" + hashlib.sha256(data).hexdigest()
+
+
+def digest_file(path: Path) -> str:
+    with path.open("rb") as stream:
+        return "sha256:" + hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def digest_json(value: Any) -> str:
+    try:
+        return digest_bytes(rfc8785.dumps(value))
+    except (rfc8785.CanonicalizationError, UnicodeError) as error:
+        raise InvalidInput(f"cannot be written as canonical JSON: {error}") from None
+
+
+def read_text(path: Path, name: str, limit: int = MAX_JSON_BYTES) -> str:
+    try:
+        if path.exists() and not path.is_file():
+            raise InvalidInput(f"{name}: is not a file")
+        if path.stat().st_size > limit:
+            raise InvalidInput(f"{name}: is larger than the limit of {limit >> 20:,} MiB")
+        return path.read_bytes().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InvalidInput(f"{name}: is not UTF-8 (byte {error.start}); save it as UTF-8") from None
+    except OSError as error:
+        raise InvalidInput(f"{name}: {error.strerror}") from None
+
+
+def read_json(path: Path, name: str, limit: int = MAX_JSON_BYTES, depth: int = MAX_DEPTH) -> Any:
+    return loads(read_text(path, name, limit), name, depth)
+
+
+def loads(text: str, name: str, depth: int = MAX_DEPTH) -> Any:
+    """Parse so that two texts give equal values exactly when their canonical bytes are equal:
+    4.0 is 4, and repeated keys, non-finite numbers and inexact integers are refused."""
+    try:
+        value = json.loads(
+            text,
+            object_pairs_hook=_object,
+            parse_float=_number,
+            parse_constant=_number,
+        )
+        _check_shape(value, depth)
+        if re.search(r"\\u[dD][89a-fA-F]", text):
+            json.dumps(value, ensure_ascii=False).encode()
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}" if "\n" in text else "as JSON"
+        raise InvalidInput(f"{name}: not valid {place}: {error.msg}") from None
+    except RecursionError:
+        raise InvalidInput(f"{name}: nested deeper than the limit of {depth}") from None
+    except UnicodeError:
+        raise InvalidInput(f"{name}: holds half of a surrogate pair, which is not text") from None
+    except ValueError as error:
+        raise InvalidInput(f"{name}: {error}") from None
+    return value
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value = dict(pairs)
+    if len(value) < len(pairs):
+        raise ValueError(f"the key {show(repeated(key for key, _ in pairs)[0])} is given twice")
+    return value
+
+
+def _number(text: str) -> int | float:
+    value = float(text)
+    if not math.isfinite(value):
+        raise ValueError(f"{text[:30]} is not a finite number")
+    return int(value) if value.is_integer() and abs(value) <= _SAFE_INTEGER else value
+
+
+def _check_shape(value: Any, depth: int) -> None:
+    level = [value]
+    for _ in range(depth + 1):
+        below: list[Any] = []
+        for item in level:
+            if type(item) is dict:
+                below += item.values()
+            elif type(item) is list:
+                below += item
+            elif type(item) is int and abs(item) > _SAFE_INTEGER:
+                raise ValueError(f"{show(item, 30)} is too large for JSON to hold; use a string")
+        if not (level := below):
+            return
+    raise RecursionError
+
+
+def outline(value: Any) -> dict[str, str]:
+    """A short hash of each field, two levels down, of a value from `loads`."""
+    fields: dict[str, Any] = {}
+    for key, item in value.items() if isinstance(value, dict) else ():
+        inner = item.items() if isinstance(item, dict) else [("", item)]
+        fields |= {f"{key}.{name}".rstrip("."): part for name, part in inner}
+    return {k: digest_bytes(json.dumps(v, sort_keys=True).encode())[-6:] for k, v in fields.items()}
+
+
+def pretty(value: Any) -> bytes:
+    """Indented JSON in which a list of scalars keeps to one line."""
+
+    def lines(item: Any, indent: str) -> str:
+        inner = indent + "  "
+        if isinstance(item, dict) and item:
+            fields = (f"{inner}{_encode(k)}: {lines(v, inner)}" for k, v in item.items())
+            return "{\n" + ",\n".join(fields) + f"\n{indent}}}"
+        if isinstance(item, list) and any(isinstance(v, dict) for v in item):
+            return "[\n" + ",\n".join(inner + lines(v, inner) for v in item) + f"\n{indent}]"
+        return _encode(item)
+
+    return (lines(value, "") + "\n").encode()
+
+
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
+
+
+def differences(
+    old: Any, new: Any, tolerance: float = 0, path: tuple[str | int, ...] = ()
+) -> Iterator[str]:
+    """One line for each field that differs. Numbers may differ by the relative `tolerance`."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in sorted(old.keys() | new.keys()):
+            sides = old.get(key, _ABSENT), new.get(key, _ABSENT)
+            yield from differences(*sides, tolerance, (*path, key))
+    elif isinstance(old, list) and isinstance(new, list):
+        # Skip the common tail, so that one insertion does not report every later item.
+        tail = 0
+        while tail < min(len(old), len(new)) and len(old) != len(new):
+            if any(differences(old[-1 - tail], new[-1 - tail], tolerance)):
+                break
+            tail += 1
+        for i in range(max(len(old), len(new)) - tail):
+            before, after = (s[i] if i < len(s) - tail else _ABSENT for s in (old, new))
+            yield from differences(before, after, tolerance, (*path, i))
+    elif old is _ABSENT:
+        yield f"{field_path(path)}: added {show(new)}"
+    elif new is _ABSENT:
+        yield f"{field_path(path)}: removed {show(old)}"
+    elif not _same(old, new, tolerance):
+        yield f"{field_path(path) or 'content'}: was {show(old)}, is now {show(new)}"
+
+
+def _same(old: Any, new: Any, tolerance: float) -> bool:
+    if type(old) in (int, float) and type(new) in (int, float):
+        return math.isclose(old, new, rel_tol=tolerance, abs_tol=tolerance * 1e-6)
+    return type(old) is type(new) and old == new

@@ -1,0 +1,51 @@
+"""The gate. It compares digests and resolves nothing again, loads no weights and writes nothing."""
+
+from collections.abc import Callable
+from dataclasses import InitVar, dataclass
+from pathlib import Path
+
+from lawful_prereg.errors import Refused
+from lawful_prereg.seal.history import History
+from lawful_prereg.seal.layout import StudyPaths
+from lawful_prereg.seal.pins import draft_changes, model_changes
+from lawful_prereg.spec.lock import PinnedModel
+
+_KEY = object()
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """A study that has passed the gate: the only thing that the runner accepts."""
+
+    history: History
+    folders: dict[str, Path]
+    """Each model's verified files."""
+    key: InitVar[object]
+
+    def __post_init__(self, key: object) -> None:
+        if key is not _KEY:
+            raise TypeError("only the gate makes a Frozen")
+
+
+def pass_gate(paths: StudyPaths, locate: Callable[[PinnedModel], Path] | None) -> Frozen:
+    """Verify the ledger, locks, draft, pinned files and records. With `locate`, which finds a
+    model's folder, verify the models too; without it, the result can run none."""
+    history = History(paths)
+    if changes := list(draft_changes(paths, history.lock)):
+        raise Refused(
+            f"{paths.study} differs from what was frozen. Undo the changes, or record them with "
+            f"`lawful amend {paths.study} --reason TEXT`:",
+            *changes,
+        )
+    if broken := [*history.altered(), *history.extra(history.uncommitted()[1])]:
+        raise Refused(*broken)
+    models = history.lock.models
+    folders = {name: locate(model) for name, model in models.items()} if locate else {}
+    for name, folder in folders.items():
+        require_frozen_model(models[name], folder)
+    return Frozen(history, folders, _KEY)
+
+
+def require_frozen_model(model: PinnedModel, folder: Path) -> None:
+    if changes := list(model_changes(model, folder)):
+        raise Refused("the model is not the one that was frozen; restore its files:", *changes)

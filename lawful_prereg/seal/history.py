@@ -1,0 +1,234 @@
+"""A study's verified past: its ledger and the locks that the ledger commits.
+
+The order that a ledger must keep:
+
+1. It opens with the one `freeze`. Each `amend` raises the version by one.
+2. A lock has the digest that its entry gives, and cites the lock before it.
+3. Records belong to an attempt of the lock in force. A computed part follows a `start` that
+   names its measurement; an attached table has no parts.
+4. No file or chunk is committed twice, a seal follows all of the chunks, and nothing follows it.
+"""
+
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from lawful_prereg.errors import InvalidInput, Refused, hint, show
+from lawful_prereg.seal.canonical import (
+    MAX_DEPTH,
+    MAX_LOCK_BYTES,
+    digest_file,
+    digest_json,
+    outline,
+    read_json,
+)
+from lawful_prereg.seal.layout import PARTIAL, StudyPaths, all_studies, files_under
+from lawful_prereg.seal.ledger import RESTORE, Ledger
+from lawful_prereg.spec import ledger as events
+from lawful_prereg.spec.base import parse
+from lawful_prereg.spec.lock import Lock
+
+State = Literal["nothing run", "run in part", "sealed"]
+_RECORD_FILE = re.compile(r"part-\d+\.parquet|[a-z-]+\.safetensors")
+
+
+@dataclass
+class Progress:
+    """What the ledger holds of one attempt at a measurement."""
+
+    folder: Path
+    begun: events.Entry | None = None
+    """Its first `start`, or its `attach`."""
+    environments: list[events.Environment] = field(default_factory=list)
+    """Those in which its parts were written, in order."""
+    files: dict[str, events.Part | events.Attach] = field(default_factory=dict)
+    chunks: dict[int, events.Part | events.Attach] = field(default_factory=dict)
+    sealed: bool = False
+
+
+class History:
+    def __init__(self, paths: StudyPaths) -> None:
+        """Read and verify the ledger and the locks. Record files are left to `altered`."""
+        if not paths.frozen.exists():
+            raise _never_frozen(paths)
+        self.paths = paths
+        self.ledger = Ledger.read(paths.ledger, paths.study, paths.name(paths.ledger))
+        self.locks: list[Lock] = []
+        self.digests: list[str] = []
+        self._attempts: dict[tuple[str, int], Progress] = {}
+        self._first_output: Lock | None = None
+        self._environment: events.Environment = {}
+        for entry in self.ledger.entries:
+            self._apply(entry)
+
+    @property
+    def lock(self) -> Lock:
+        return self.locks[-1]
+
+    def progress(self, measurement: str, lock: Lock | None = None) -> Progress:
+        attempts = (lock or self.lock).attempts
+        if measurement not in attempts:
+            raise InvalidInput(
+                f"{self.paths.study} has no measurement {show(measurement)}; "
+                + hint(measurement, attempts)
+            )
+        return self._attempts[measurement, attempts[measurement].number]
+
+    def unsealed(self, lock: Lock | None = None) -> list[str]:
+        return [name for name in (lock or self.lock).tables if not self.progress(name, lock).sealed]
+
+    @property
+    def state(self) -> State:
+        if not self.unsealed():
+            return "sealed"
+        return "run in part" if self._first_output else "nothing run"
+
+    @property
+    def governing(self) -> Lock:
+        """The last lock made before any output. The study's verdict is this one's."""
+        return self._first_output or self.lock
+
+    @property
+    def last_result(self) -> events.Entry:
+        """The latest entry that can bear on results: a freeze, amendment, seal or attachment."""
+        kinds = events.Locking | events.Seal | events.Attach
+        return next(e for e in reversed(self.ledger.entries) if isinstance(e.body, kinds))
+
+    def exposed_by(self) -> set[str]:
+        """The studies that had run some of these prompts, at any start."""
+        starts = (e.body for e in self.ledger.entries if isinstance(e.body, events.Start))
+        return {
+            study for start in starts for found in start.exposure.values() for study in found.by
+        }
+
+    def commit(self, event: events.Event) -> events.Entry:
+        """Append an event. The caller holds the study's writer lock."""
+        entry = self.ledger.append(event)
+        self._apply(entry)
+        return entry
+
+    def committed(self) -> dict[Path, str]:
+        """Every file of records or proofs, with its digest."""
+        bodies = (entry.body for entry in self.ledger.entries)
+        return {
+            attempt.folder / name: part.content
+            for attempt in self._attempts.values()
+            for name, part in attempt.files.items()
+        } | {self.paths.proofs / b.file: b.content for b in bodies if isinstance(b, events.Proof)}
+
+    def altered(self) -> Iterator[str]:
+        """A problem for each committed file that is missing or not as it was."""
+        committed = self.committed()
+        with ThreadPoolExecutor(4) as pool:
+            found = pool.map(lambda path: digest_file(path) if path.is_file() else None, committed)
+            for (path, digest), now in zip(committed.items(), found, strict=True):
+                if now != digest:
+                    problem = "has been altered" if now else "is missing"
+                    yield f"{self.paths.name(path)}: {problem}; {RESTORE}"
+
+    def uncommitted(self) -> tuple[list[Path], list[Path]]:
+        """Files that the ledger does not know: those that an interrupted writer may have left,
+        and those that no writer makes."""
+        paths = self.paths
+        known = {paths.ledger, *(paths.lock(lock.version) for lock in self.locks)}
+        found = files_under(paths.frozen) | files_under(paths.records)
+        open_folders = {self.progress(name).folder for name in self.unsealed()}
+        left, foreign = [], []
+        for path in sorted(found - known - self.committed().keys()):
+            whole = path.with_name(path.name.removesuffix(PARTIAL))
+            if (
+                whole == paths.lock(self.lock.version + 1)
+                or (path.parent == paths.proofs and whole.stem == f"{len(self.ledger.entries):06}")
+                or (path.parent in open_folders and _RECORD_FILE.fullmatch(whole.name))
+            ):
+                left.append(path)
+            else:
+                foreign.append(path)
+        return left, foreign
+
+    def extra(self, files: list[Path]) -> list[str]:
+        ledger = self.paths.name(self.paths.ledger)
+        return [
+            f"{self.paths.name(path)}: is not in {ledger}; move it away, or restore the ledger"
+            for path in files
+        ]
+
+    def _apply(self, entry: events.Entry) -> None:
+        def require(holds: object, problem: str) -> None:
+            if not holds:
+                place = f"{self.paths.name(self.paths.ledger)}: line {entry.seq + 1}"
+                raise Refused(f"{place}: {problem}; {RESTORE}")
+
+        body = entry.body
+        require(isinstance(body, events.Freeze) == (entry.seq == 0), "the freeze must come first")
+        match body:
+            case events.Freeze() | events.Amend():
+                require(body.version == len(self.locks) + 1, "skips or repeats a version")
+                self._add_lock(body)
+            case events.Start():
+                require(body.version == self.lock.version, "starts a lock that is not in force")
+                require(body.exposure.keys() <= self.lock.tables.keys(), "starts an unknown table")
+                self._environment = body.environment
+                for name in body.exposure:
+                    self.progress(name).begun = self.progress(name).begun or entry
+            case events.Part() | events.Attach() | events.Seal() | events.Recheck():
+                attempt = self.lock.attempts.get(body.measurement)
+                require(
+                    attempt and (attempt.number, attempt.binding) == (body.attempt, body.binding),
+                    "is bound to another measurement",
+                )
+                progress, table = (
+                    self.progress(body.measurement),
+                    self.lock.tables[body.measurement],
+                )
+                attached = isinstance(body, events.Attach)
+                require(not progress.sealed, "follows the seal")
+                require(attached == (table.provenance == "attached"), "has the wrong provenance")
+                require(attached or progress.begun, "comes before any start")
+                if isinstance(body, events.Part | events.Attach):
+                    require(body.file not in progress.files, "commits a file twice")
+                    progress.files[body.file] = body
+                    environment = getattr(body, "environment", self._environment)
+                    if progress.environments[-1:] != [environment]:
+                        progress.environments.append(environment)
+                    if body.chunk is not None:
+                        require(body.chunk not in progress.chunks, "commits a chunk twice")
+                        progress.chunks[body.chunk] = body
+                        self._first_output = self._first_output or self.lock
+                if isinstance(body, events.Seal | events.Attach):
+                    whole = sorted(progress.chunks) == list(range(len(table.chunks)))
+                    require(whole, "seals records that are not the planned ones")
+                    progress.begun, progress.sealed = progress.begun or entry, True
+
+    def _add_lock(self, event: events.Locking) -> None:
+        path = self.paths.lock(event.version)
+        name = self.paths.name(path)
+        try:
+            raw = read_json(path, name, MAX_LOCK_BYTES, 2 * MAX_DEPTH)
+            if digest_json(raw) != event.lock:
+                fields = sorted({key for key, _ in outline(raw).items() ^ event.outline.items()})
+                raise InvalidInput(f"{name}: has been altered in {', '.join(fields[:8])}")
+            lock = parse(Lock, raw, name)
+        except InvalidInput as error:
+            raise Refused(*(f"{problem}; {RESTORE}" for problem in error.problems)) from None
+        parent = self.digests[-1] if self.digests else None
+        if (lock.study, lock.version, lock.parent) != (self.paths.study, event.version, parent):
+            raise Refused(f"{name}: is not version {event.version} of this study; {RESTORE}")
+        self.locks.append(lock)
+        self.digests.append(event.lock)
+        for measurement, attempt in lock.attempts.items():
+            folder = self.paths.attempt(measurement, attempt.number)
+            self._attempts.setdefault((measurement, attempt.number), Progress(folder))
+
+
+def _never_frozen(paths: StudyPaths) -> InvalidInput | Refused:
+    if files_under(paths.records) or (paths.analysis / "results.json").exists():
+        return Refused(f"{paths.name(paths.ledger)}: is missing, yet output exists; {RESTORE}")
+    if paths.draft.exists():
+        return Refused(f"{paths.study} is not frozen; run `lawful freeze {paths.study}` first")
+    return InvalidInput(
+        f"there is no {paths.name(paths.draft)}; {hint(paths.study, all_studies(paths.root))}"
+    )

@@ -1,0 +1,130 @@
+"""Where a study's files lie, and how to write one so that a crash leaves it whole or absent."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+
+from lawful_prereg.errors import InvalidInput, show
+from lawful_prereg.spec.base import NAME
+
+FOLDERS = ("manifests", "protocols", "records", "analysis")
+SCRATCH = ".lawful"
+PARTIAL = ".partial"
+_LEFT_BY_FILE_BROWSERS = {".DS_Store", "Thumbs.db", "desktop.ini"}
+
+
+def checked_name(name: str, what: str) -> str:
+    if not re.fullmatch(NAME, name):
+        raise InvalidInput(f"{what} {show(name)}: use up to 100 letters, digits, '-' and '_'")
+    return name
+
+
+def inside(root: Path, relative: str) -> Path:
+    """The path that a study names, unless it or a link on the way leads out of the workspace."""
+    if (
+        "\0" in relative
+        or PureWindowsPath(relative).anchor
+        or ".." in PureWindowsPath(relative).parts
+        or not Path(os.path.realpath(root / relative)).is_relative_to(root.resolve())
+    ):
+        raise InvalidInput(
+            f"{show(relative)} leads outside the workspace; copy the file in and give its path "
+            "from the workspace's root"
+        )
+    return root / relative
+
+
+def files_under(folder: Path) -> set[Path]:
+    return {
+        path
+        for path in folder.rglob("*")
+        if (path.is_symlink() or not path.is_dir()) and path.name not in _LEFT_BY_FILE_BROWSERS
+    }
+
+
+def frozen_studies(root: Path) -> list[str]:
+    return sorted(p.stem for p in root.glob("protocols/*.frozen") if re.fullmatch(NAME, p.stem))
+
+
+def all_studies(root: Path) -> list[str]:
+    drafts = (p.stem for p in root.glob("protocols/*.json") if re.fullmatch(NAME, p.stem))
+    return sorted({*drafts, *frozen_studies(root)})
+
+
+@dataclass(frozen=True)
+class StudyPaths:
+    root: Path
+    study: str
+
+    def __post_init__(self) -> None:
+        checked_name(self.study, "study")
+
+    @property
+    def draft(self) -> Path:
+        return self.root / "protocols" / f"{self.study}.json"
+
+    @property
+    def frozen(self) -> Path:
+        return self.root / "protocols" / f"{self.study}.frozen"
+
+    @property
+    def ledger(self) -> Path:
+        return self.frozen / "ledger.jsonl"
+
+    @property
+    def proofs(self) -> Path:
+        return self.frozen / "proofs"
+
+    @property
+    def records(self) -> Path:
+        return self.root / "records" / self.study
+
+    @property
+    def analysis(self) -> Path:
+        return self.root / "analysis" / self.study
+
+    @property
+    def scratch(self) -> Path:
+        return self.root / SCRATCH / self.study
+
+    def lock(self, version: int) -> Path:
+        return self.frozen / f"{version:04}.lock.json"
+
+    def attempt(self, measurement: str, number: int) -> Path:
+        return self.records / measurement / f"{number:04}"
+
+    def name(self, path: Path) -> str:
+        return path.relative_to(self.root).as_posix()
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """Put `data` on the disk under `path`, or leave `path` as it was."""
+    make_folder(path.parent)
+    partial = path.with_name(path.name + PARTIAL)
+    try:
+        with partial.open("wb") as stream:
+            stream.write(data)
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    sync_folder(path.parent)
+
+
+def make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync_folder(folder.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    """Make a new name in `folder` survive a power cut. Windows cannot open a folder for this."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

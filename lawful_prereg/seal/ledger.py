@@ -1,0 +1,99 @@
+"""The append-only, hash-chained ledger.
+
+A line is committed once it is whole. Anything after the last whole line is what an interrupted
+writer left: readers ignore it and the next writer cuts it off.
+"""
+
+import json
+import os
+from datetime import UTC, datetime
+from pathlib import Path
+
+from lawful_prereg.errors import InvalidInput, Refused
+from lawful_prereg.seal.canonical import digest_json, loads
+from lawful_prereg.spec.base import parse
+from lawful_prereg.spec.ledger import Entry, Event
+
+RESTORE = "restore it from version control or a backup"
+
+
+class Ledger:
+    def __init__(self, path: Path, study: str) -> None:
+        """An empty ledger. `read` fills one from its file."""
+        self.path, self.study = path, study
+        self.entries: list[Entry] = []
+        self.torn = False
+        self._size = 0
+        self._open_line = False
+
+    @classmethod
+    def read(cls, path: Path, study: str, name: str) -> "Ledger":
+        ledger = cls(path, study)
+        if not path.is_file():
+            raise Refused(f"{name}: is missing; {RESTORE}")
+        *lines, rest = path.read_bytes().split(b"\n")
+        if _is_json(rest):  # Whole, though it has lost its line end.
+            lines, rest, ledger._open_line = [*lines, rest], b"", True
+        for number, line in enumerate(lines, 1):
+            try:
+                ledger.entries.append(ledger._verified(line, f"{name}: line {number}"))
+            except InvalidInput as error:
+                raise Refused(f"{error.problems[0]}; {RESTORE}") from None
+        if not ledger.entries:
+            raise Refused(f"{name}: has no whole entry; {RESTORE}")
+        ledger.torn = bool(rest)
+        ledger._size = sum(len(line) + 1 for line in lines) - ledger._open_line
+        return ledger
+
+    @property
+    def head(self) -> str:
+        return self.entries[-1].digest
+
+    def find(self, digest: str) -> Entry | None:
+        return next((entry for entry in self.entries if entry.digest == digest), None)
+
+    def _verified(self, line: bytes, place: str) -> Entry:
+        raw = loads(line.decode(errors="replace"), place)
+        entry = parse(Entry, raw, place)
+        del raw["digest"]
+        if digest_json(raw) != entry.digest:
+            raise InvalidInput(f"{place}: has been altered (it does not match its digest)")
+        if entry.study != self.study:
+            raise InvalidInput(f"{place}: belongs to the study {entry.study}")
+        if (entry.seq, entry.previous) != self._next():
+            raise InvalidInput(f"{place}: breaks the chain (entries are missing or out of order)")
+        return entry
+
+    def _next(self) -> tuple[int, str | None]:
+        return len(self.entries), self.head if self.entries else None
+
+    def append(self, event: Event) -> Entry:
+        """Commit an event. The caller holds the study's writer lock."""
+        seq, previous = self._next()
+        raw = {
+            "format": 1,
+            "study": self.study,
+            "seq": seq,
+            "time": datetime.now(UTC).isoformat(timespec="seconds"),
+            "body": event.dump(),
+            "previous": previous,
+        }
+        raw["digest"] = digest_json(raw)
+        line = b"\n" * self._open_line + json.dumps(raw, allow_nan=False).encode() + b"\n"
+        with self.path.open("ab") as stream:
+            stream.truncate(self._size)
+            stream.write(line)
+            stream.flush()
+            os.fsync(stream.fileno())
+        self._size += len(line)
+        self.torn = self._open_line = False
+        self.entries.append(Entry.model_validate(raw))
+        return self.entries[-1]
+
+
+def _is_json(data: bytes) -> bool:
+    try:
+        json.loads(data)
+    except (ValueError, RecursionError):
+        return False
+    return True

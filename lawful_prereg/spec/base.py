@@ -1,0 +1,133 @@
+"""What all file models share: strictness, names, limits and readable errors."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from lawful_prereg.errors import InvalidInput, hint, show
+
+MAX_PROMPTS = 1_000_000
+MAX_ROWS = 20_000_000
+MAX_RESAMPLES = 10_000_000
+
+NAME = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,99}$"
+Name = Annotated[str, Field(pattern=NAME)]
+"""Safe as a file name on every system."""
+Text = Annotated[str, Field(min_length=1)]
+Scalar = bool | int | float | str
+Labels = dict[Text, Scalar | None]
+
+
+class Spec(BaseModel):
+    """Immutable, with no coercion, no unknown key and no non-finite number."""
+
+    model_config = ConfigDict(
+        strict=True,
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        defer_build=True,
+        validate_by_name=True,
+        serialize_by_alias=True,
+        use_attribute_docstrings=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Any) -> Any:
+        if isinstance(data, dict) and not data.keys() <= cls.model_fields.keys():
+            known = [field.alias or name for name, field in cls.model_fields.items()]
+            if unknown := sorted(data.keys() - set(known) - cls.model_fields.keys()):
+                raise ValueError(
+                    "; ".join(f"unknown key {show(key)}, {hint(key, known)}" for key in unknown)
+                )
+        return data
+
+    def dump(self) -> dict[str, Any]:
+        """The JSON form, with every default written out."""
+        return self.model_dump(mode="json")
+
+
+class File(Spec):
+    """A file that the user writes."""
+
+    schema_: str | None = Field(default=None, alias="$schema", exclude=True)
+    """For editors: where the output of `lawful schema` is kept."""
+
+
+S = TypeVar("S", bound=BaseModel)
+
+
+def parse(model: type[S], data: object, place: str) -> S:
+    """Validate `data`, with one problem for each wrong field."""
+    try:
+        return model.model_validate(data)
+    except ValidationError as failure:
+        errors = failure.errors(include_url=False)
+    by_path: dict[tuple[str | int, ...], list[ErrorDetails]] = {}
+    for error in errors:
+        by_path.setdefault(_json_path(data, error), []).append(error)
+    # Each arm of a union complains; the arm that got deepest is the one that the user meant.
+    parents = {path[:depth] for path in by_path for depth in range(len(path))}
+    problems = []
+    for path, found in by_path.items():
+        own = [error for error in found if error["type"] == "value_error"]
+        if own or path not in parents:
+            where = f"{place}: {field_path(path)}" if path else place
+            problems.append(f"{where}: {_message(own or found)}")
+    raise InvalidInput(*problems)
+
+
+def field_path(path: Iterable[str | int]) -> str:
+    return "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in path).removeprefix(".")
+
+
+def _json_path(data: Any, error: ErrorDetails) -> tuple[str | int, ...]:
+    """The error's location without the union tags that pydantic puts into it."""
+    path = []
+    for part in error["loc"]:
+        if isinstance(data, dict | list) and part in (
+            data if isinstance(data, dict) else range(len(data))
+        ):
+            data = data[part]  # type: ignore[index]
+            path.append(part)
+    return (*path, error["loc"][-1]) if error["type"] == "missing" else tuple(path)
+
+
+def _message(errors: list[ErrorDetails]) -> str:
+    first = errors[0]
+    if first["type"] == "missing":
+        return "is required"
+    if first["type"] == "value_error":
+        return first["msg"].removeprefix("Value error, ")
+    if first["type"] == "union_tag_not_found":
+        return f"needs the key {first['ctx']['discriminator']}"
+    if first["type"] == "union_tag_invalid":
+        context = first["ctx"]
+        known = context["expected_tags"].replace("'", "").split(", ")
+        return f"unknown {context['discriminator']} {show(context['tag'])}, " + hint(
+            context["tag"], known
+        )
+    if first["type"] == "string_pattern_mismatch" and first["ctx"]["pattern"] == NAME:
+        return f"use up to 100 letters, digits, '-' and '_' (found {show(first['input'])})"
+    wanted = dict.fromkeys(e["msg"].removeprefix("Input ") for e in errors)
+    return f"{', or '.join(wanted)} (found {show(first['input'])})"
+
+
+def repeated(values: Iterable[Hashable]) -> list[Hashable]:
+    return [value for value, count in Counter(values).items() if count > 1]
+
+
+def distinct(values: list[Any]) -> list[Any]:
+    """A validator for lists that stand for sets."""
+    if twice := repeated(values):
+        raise ValueError(f"{show(twice[0])} is listed twice")
+    return values
+
+
+def exactly_one(spec: Spec, *names: str) -> None:
+    if sum(getattr(spec, name) is not None for name in names) != 1:
+        raise ValueError(f"give exactly one of {', '.join(names)}")

@@ -1,0 +1,73 @@
+"""The layers manifest. Layer l is the output of block l (from 0), before the final norm."""
+
+from fractions import Fraction
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from lawful_prereg.errors import InvalidInput
+from lawful_prereg.spec.base import File, Name, Spec, distinct, exactly_one
+
+Depth = Annotated[float, Field(ge=0, le=100)]
+"""100 l / (L - 1) for layer l of L."""
+
+
+class Grid(Spec):
+    """Evenly spaced layers, rounded half to even, without repeats."""
+
+    count: int = Field(ge=2, le=10_000)
+    first: int = 0
+    last: int = -1
+    """Negative counts from the end."""
+
+
+class Selected(Spec):
+    """The outcome of an earlier, sealed study's selection."""
+
+    study: Name
+    id: Name
+
+
+class LayerSet(Spec):
+    layers: Annotated[list[int], Field(min_length=1), AfterValidator(distinct)] | None = None
+    """Negative counts from the end."""
+    depth: Depth | None = None
+    """The layer nearest to this depth."""
+    window: Annotated[list[Depth], Field(min_length=2, max_length=2)] | None = None
+    """All layers within these depths, inclusive; with `grid`, the grid's layers within them."""
+    grid: Grid | None = None
+    selection: Selected | None = None
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        exactly_one(self, "layers", "depth", "selection", "grid" if self.grid else "window")
+        return self
+
+    def resolve(self, blocks: int) -> list[int]:
+        def absolute(layer: int) -> int:
+            if not -blocks <= layer < blocks:
+                raise InvalidInput(f"there is no layer {layer}; the model has 0 to {blocks - 1}")
+            return layer % blocks
+
+        if self.layers:
+            return sorted({absolute(layer) for layer in self.layers})
+        if self.depth is not None:
+            return [round(Fraction(str(self.depth)) * (blocks - 1) / 100)]
+        chosen = list(range(blocks))
+        if self.grid:
+            first, last, gaps = absolute(self.grid.first), absolute(self.grid.last), self.grid.count
+            chosen = sorted(
+                {round(first + Fraction((last - first) * i, gaps - 1)) for i in range(gaps)}
+            )
+        if self.window:
+            low, high = (Fraction(str(depth)) * (blocks - 1) / 100 for depth in self.window)
+            chosen = [layer for layer in chosen if low <= layer <= high]
+        if not chosen:
+            raise InvalidInput(f"no layer of {blocks} lies in the window {self.window}")
+        return chosen
+
+
+class LayersManifest(File):
+    kind: Literal["layers"]
+    format: Literal[1]
+    sets: dict[Name, LayerSet] = Field(min_length=1)

@@ -1,0 +1,127 @@
+"""The ledger's entries. Their order comes from the hash chain; `time` is only what a clock said."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from lawful_prereg.spec.base import Name, Scalar, Spec
+from lawful_prereg.spec.lock import Digest
+
+Environment = dict[str, Scalar]
+FileName = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9.-]*$")]
+
+
+class Locking(Spec):
+    version: int
+    lock: Digest
+    outline: dict[str, str]
+    """A short hash of each field of the lock, only so that a refusal can name the one altered."""
+    environment: Environment
+
+
+class Freeze(Locking):
+    event: Literal["freeze"] = "freeze"
+
+
+class Amend(Locking):
+    event: Literal["amend"] = "amend"
+    reason: str
+    changes: list[str]
+    existing: Literal["nothing run", "run in part", "sealed"]
+
+
+class Exposure(Spec):
+    """What the workspace's other studies had done when a measurement's rows were first begun."""
+
+    seen: list[str] = []
+    """The prompts, or near-duplicates of them, that had been run on this model."""
+    by: list[str] = []
+    siblings: list[str] = []
+    """Other frozen studies that test these prompts on this model, run or not."""
+    suggested: list[str] = []
+    """Endpoints for which an earlier study had output on this model, under the same definition."""
+
+
+class Start(Spec):
+    """Written before any forward pass."""
+
+    event: Literal["start"] = "start"
+    version: int
+    environment: Environment
+    exposure: dict[Name, Exposure]
+    """For each measurement that is about to be run."""
+    others: dict[Name, Digest]
+    """The head of each other study on the same model, which orders the two ledgers."""
+
+
+class _OnAttempt(Spec):
+    measurement: Name
+    attempt: int
+    binding: Digest
+
+
+class Part(_OnAttempt):
+    """Commits a file of records: a chunk of rows, or arrays."""
+
+    event: Literal["part"] = "part"
+    file: FileName
+    content: Digest
+    chunk: int | None = None
+    self_check: float | None = None
+    """The largest difference from the plain path, if rows of this chunk were recomputed on it."""
+
+
+class Attach(_OnAttempt):
+    """Commits a whole table that was gathered elsewhere, and seals it."""
+
+    event: Literal["attach"] = "attach"
+    file: FileName
+    content: Digest
+    chunk: Literal[0] = 0
+    source: Digest
+    """Of the file that the user gave."""
+    environment: Environment
+
+
+class Recheck(_OnAttempt):
+    """A resume in another environment recomputed stored rows first."""
+
+    event: Literal["recheck"] = "recheck"
+    changed: list[str]
+    difference: float
+
+
+class Seal(_OnAttempt):
+    event: Literal["seal"] = "seal"
+    rows: int
+
+
+class Recover(Spec):
+    """A writer found what an interrupted one had left, and set it aside."""
+
+    event: Literal["recover"] = "recover"
+    files: list[str]
+
+
+class Proof(Spec):
+    """Commits a signature or timestamp of an earlier entry's digest."""
+
+    event: Literal["proof"] = "proof"
+    method: Literal["signature", "timestamp"]
+    subject: Digest
+    file: FileName
+    content: Digest
+
+
+Event = Freeze | Amend | Start | Part | Attach | Recheck | Seal | Recover | Proof
+
+
+class Entry(Spec):
+    format: Literal[1]
+    study: Name
+    seq: int
+    time: str
+    previous: Digest | None
+    body: Event = Field(discriminator="event")
+    digest: Digest
+    """Of this entry without its digest."""

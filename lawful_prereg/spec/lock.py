@@ -1,0 +1,206 @@
+"""The lock: a study with every choice resolved. It describes its own tables, so that the offline
+packages need to know no kind of measurement."""
+
+import bisect
+import math
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from lawful_prereg.spec.base import Name, Scalar, Spec
+from lawful_prereg.spec.directions import Direction
+from lawful_prereg.spec.endpoints import EndpointSet
+from lawful_prereg.spec.measurements import ColumnType
+from lawful_prereg.spec.prompts import Item
+from lawful_prereg.spec.protocol import Attention, DesignCheck, Dtype, LeakageCheck, Protocol, Use
+
+Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
+TokenIds = str
+"""Decimal ids with spaces between them: one line of the lock for each prompt."""
+
+
+def pack(ids: list[int]) -> TokenIds:
+    return " ".join(map(str, ids))
+
+
+def unpack(ids: TokenIds) -> tuple[int, ...]:
+    return tuple(map(int, ids.split()))
+
+
+class Source(Spec):
+    """A JSON file as the user wrote it."""
+
+    digest: Digest
+    content: Any
+
+
+class ModelFile(Spec):
+    digest: Digest
+    """Of the bytes."""
+    canonical: Digest | None = None
+    """Of the parsed content of a JSON file, so that reformatting it is no change."""
+
+
+class Encoding(Spec):
+    ids: TokenIds
+    rendered: str | None = None
+    """The text after the chat template, if there is one."""
+
+
+class PinnedModel(Spec):
+    kind: Literal["language"] = "language"
+    id: str
+    commit: str | None
+    """Null for a folder."""
+    files: dict[str, ModelFile]
+    config: Any
+    dtype: Dtype
+    attention: Attention
+    path: Literal["shared", "batched", "equal_lengths"]
+    """How the engine may batch this architecture."""
+    blocks: int
+    width: int
+    prompts: dict[str, Encoding]
+    terms: dict[str, list[int]] = {}
+    """Each tracked term's single-token spellings."""
+
+    @property
+    def weights(self) -> list[str]:
+        """What makes two models the same model, whatever their names."""
+        return sorted(f.digest for name, f in self.files.items() if name.endswith(".safetensors"))
+
+
+class Column(Spec):
+    type: ColumnType
+    levels: list[Scalar] | None = None
+    """The only values allowed."""
+
+
+class Axis(Spec):
+    """Columns that are known at freeze and vary together. All lists have one length."""
+
+    keys: dict[str, list[Any]]
+    labels: dict[str, list[Any]] = {}
+
+    def __len__(self) -> int:
+        return len(next(iter(self.keys.values())))
+
+
+class Design(Spec):
+    """What the columns mean for independence."""
+
+    repeats: list[str] = []
+    """Columns whose levels are repeats of one unit: layer, dose, fit, answer order."""
+    family: str | None = None
+    factors: list[str] = []
+    nuisance: list[str] = []
+
+    def with_repeats(self, *columns: str) -> "Design":
+        return self.model_copy(update={"repeats": [*columns, *self.repeats]})
+
+
+class Table(Spec):
+    """The rows are the product of the axes, with the last axis varying fastest."""
+
+    axes: list[Axis] = Field(min_length=1)
+    columns: dict[str, Column]
+    """Keys, labels and values. A value is a column that no axis holds."""
+    design: Design = Design()
+    provenance: Literal["computed", "attached"]
+    model: str | None = None
+    use: Use = "test"
+    chunks: list[int]
+    """The row after each chunk's last."""
+    cost: int = 0
+    """The work, as a number of tokens taken through the whole model."""
+    directions: list[str] = []
+    """The recipes that the measurement needs, each after those that it builds on."""
+    answers: list[str] = []
+    job: dict[str, Any] = {}
+    """Whatever else the measurement resolved. Only its own kind reads this."""
+
+    @property
+    def rows(self) -> int:
+        return math.prod(map(len, self.axes))
+
+    @property
+    def keys(self) -> list[str]:
+        return [name for axis in self.axes for name in axis.keys]
+
+    @property
+    def planned(self) -> list[str]:
+        """The keys, then the labels."""
+        return self.keys + sorted(name for axis in self.axes for name in axis.labels)
+
+    @property
+    def values(self) -> list[str]:
+        return sorted(self.columns.keys() - set(self.planned))
+
+    def levels(self, key: str) -> list[Any]:
+        """The distinct values of a key column; none if the table has no such key."""
+        return list(dict.fromkeys(v for axis in self.axes for v in axis.keys.get(key, [])))
+
+    def chunk_of(self, row: int) -> int:
+        return bisect.bisect_right(self.chunks, row)
+
+    def span(self, chunk: int) -> range:
+        return range(self.chunks[chunk - 1] if chunk else 0, self.chunks[chunk])
+
+
+class Attempt(Spec):
+    """Where a measurement's records go, and what they are bound to."""
+
+    number: int = Field(ge=1)
+    binding: Digest
+    """Of the table and all that its rows depend on, which excludes the endpoints."""
+
+
+class Link(Spec):
+    """Something that an earlier study sealed, and that this one uses."""
+
+    study: Name
+    head: Digest
+    """That study's last seal when this one was frozen."""
+    file: str | None = None
+    """A file of its records, which `files` pins."""
+    selection: Name | None = None
+    chosen: Scalar | None = None
+
+
+class Finding(Spec):
+    check: DesignCheck | LeakageCheck
+    subject: str
+    message: str
+    waived: str | None = None
+    """The waiver's reason."""
+
+    def __str__(self) -> str:
+        return f"[{self.check}] {self.subject}: {self.message}"
+
+
+class Lock(Spec):
+    kind: Literal["lock"] = "lock"
+    format: Literal[1] = 1
+    study: Name
+    version: int = Field(ge=1)
+    parent: Digest | None
+    protocol: Protocol
+    endpoints: EndpointSet
+    carried: dict[str, dict[str, list[str]]]
+    """Endpoint or selection, then step, to the columns that the design keeps constant there."""
+    methods: dict[str, int]
+    """The version of each statistical method."""
+    findings: list[Finding]
+    layers: dict[str, list[int]]
+    directions: list[Direction]
+    prompts: list[Item]
+    development: list[str]
+    """The text of the prompts in `protocol.leakage.development`."""
+    cohorts: dict[str, list[str]]
+    models: dict[str, PinnedModel]
+    files: dict[str, Digest]
+    """Pinned files of the workspace."""
+    links: list[Link]
+    attempts: dict[Name, Attempt]
+    tables: dict[Name, Table]
+    sources: dict[str, Source]

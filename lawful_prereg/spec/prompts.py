@@ -1,0 +1,168 @@
+"""The prompts manifest: listed items, a template crossed over factors, or both."""
+
+import itertools
+import math
+import re
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from lawful_prereg.errors import InvalidInput, hint, show
+from lawful_prereg.spec.base import MAX_PROMPTS, File, Labels, Scalar, Spec, Text, exactly_one
+
+_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
+
+
+class Answers(Spec):
+    """Literal continuations of the prompt, spaces included."""
+
+    positive: Text
+    negative: Text
+
+
+class Message(Spec):
+    role: Literal["system", "user", "assistant"]
+    content: str
+
+
+class Rendering(Spec):
+    """How text becomes the model's input."""
+
+    render: Literal["plain", "chat"] = "plain"
+    bos: bool | None = None
+    """Force or forbid a leading BOS token. By default the tokenizer or chat template decides."""
+    chat_date: str = Field(default="2025-01-01", pattern=r"^\d{4}-\d\d-\d\d$")
+    """The date that a chat template sees in place of today's."""
+    chat_variables: dict[Text, Scalar] = {}
+    """Passed to the chat template, such as `enable_thinking`."""
+
+
+class Item(Spec):
+    id: Text
+    text: Text | None = None
+    messages: list[Message] | None = Field(default=None, min_length=1)
+    labels: Labels = {}
+    answers: Answers | None = None
+    """Used in place of the measurement's answers."""
+    markers: dict[Text, Text] = {}
+    """Named places: text that occurs exactly once in the rendered prompt."""
+    tracked: list[Text] = []
+    """Terms that must be absent from the prompt."""
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        exactly_one(self, "text", "messages")
+        return self
+
+    @property
+    def content(self) -> str:
+        """The words of the prompt, without any chat template."""
+        return self.text or "\n".join(message.content for message in self.messages or [])
+
+
+class Level(Spec):
+    """A level of a factor that has a short name, or more labels."""
+
+    value: Scalar
+    text: str | None = None
+    """What the template shows; by default the value."""
+    labels: Labels = {}
+    answers: Answers | None = None
+
+
+class PromptsManifest(Rendering, File):
+    kind: Literal["prompts"]
+    format: Literal[1]
+    items: list[Item] = Field(default=[], max_length=MAX_PROMPTS)
+    template: Text | None = None
+    """Text with `{factor}` or `{label}` placeholders. With items, `{text}` is the item's text."""
+    factors: dict[Text, list[Level | Scalar]] = {}
+    markers: dict[Text, Text] = {}
+    """Markers of every item."""
+    tracked: list[Text] = []
+    """Tracked terms of every item."""
+    family: Text | None = None
+    """The label that groups paraphrases. By default the label named `family`."""
+    order: Text | None = None
+    """The label that holds the answer order. By default `order` or `answer_order`."""
+    nuisance: list[Text] = []
+    """Labels with which no tested label may be aliased."""
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if not self.items and not self.factors:
+            raise ValueError("give items, or a template and factors")
+        if self.factors and self.template is None:
+            raise ValueError("factors need a template")
+        if empty := [name for name, levels in self.factors.items() if not levels]:
+            raise ValueError(f"factor {show(empty[0])} has no levels")
+        count = max(len(self.items), 1) * math.prod(map(len, self.factors.values()))
+        if count > MAX_PROMPTS:
+            raise ValueError(f"the factors give {count:,} prompts; the limit is {MAX_PROMPTS:,}")
+        if self.render != "chat" and any(item.messages for item in self.items):
+            raise ValueError('items with messages need "render": "chat"')
+        if self.template and any(item.messages for item in self.items):
+            raise ValueError("a template needs items with text, not messages")
+        return self
+
+    def expand(self) -> list[Item]:
+        """Every prompt. Factors are taken in name order, so the order of keys never matters."""
+        items = self.items if self.template is None else self._crossed(self.template)
+        if not self.markers and not self.tracked:
+            return items
+        return [
+            item.model_copy(
+                update={
+                    "markers": self.markers | item.markers,
+                    "tracked": list(dict.fromkeys(self.tracked + item.tracked)),
+                }
+            )
+            for item in items
+        ]
+
+    def _crossed(self, template: str) -> list[Item]:
+        if self.items and "text" not in _PLACEHOLDER.findall(template):
+            raise InvalidInput("template: with items it must contain {text}")
+        axes = [
+            [(name, v if isinstance(v, Level) else Level(value=v)) for v in self.factors[name]]
+            for name in sorted(self.factors)
+        ]
+        bases: list[Item | None] = [*self.items] or [None]
+        return [_fill(template, base, cell) for base in bases for cell in itertools.product(*axes)]
+
+
+def _fill(template: str, base: Item | None, cell: tuple[tuple[str, Level], ...]) -> Item:
+    labels = dict(base.labels) if base else {}
+    for name, level in cell:
+        if twice := labels.keys() & {name, *level.labels}:
+            raise InvalidInput(f"factors.{name}: the label {show(min(twice))} is given twice")
+        labels |= level.labels | {name: level.value}
+    shown = labels | {name: level.text for name, level in cell if level.text is not None}
+    if base:
+        shown["text"] = base.text
+
+    def substitute(found: re.Match[str]) -> str:
+        if found[1] is None:
+            return found[0][0]
+        if shown.get(found[1]) is None:
+            raise InvalidInput(f"template: no value for {found[0]}; {hint(found[1], shown)}")
+        return as_text(shown[found[1]])
+
+    answers = [part.answers for part in (base, *(lv for _, lv in cell)) if part and part.answers]
+    if len(answers) > 1:
+        raise InvalidInput("factors: a prompt gets answers from more than one item or level")
+    if not (text := _PLACEHOLDER.sub(substitute, template)):
+        raise InvalidInput("template: a prompt comes out empty")
+    names = [f"{name}={as_text(level.value)}" for name, level in cell]
+    return Item(
+        id="|".join([base.id, *names] if base else names),
+        text=text,
+        labels=labels,
+        answers=answers[0] if answers else None,
+        markers=base.markers if base else {},
+        tracked=base.tracked if base else [],
+    )
+
+
+def as_text(value: Scalar | None) -> str:
+    return value if isinstance(value, str) else show(value)

@@ -1,0 +1,91 @@
+"""The protocol: the claim, the model, the manifests and what to measure."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from lawful_prereg.spec.base import File, Name, Spec, Text, distinct
+from lawful_prereg.spec.conditions import Match
+from lawful_prereg.spec.measurements import Measurement
+
+NEAR_DUPLICATE = 0.8
+
+Dtype = Literal["float32", "bfloat16", "float16"]
+Attention = Literal["sdpa", "eager"]
+Use = Literal["fit", "select", "test"]
+DesignCheck = Literal["repeats_as_units", "dependent_units", "unranked_direction", "aliased_label"]
+LeakageCheck = Literal[
+    "tracked_term",
+    "answer_in_concepts",
+    "near_duplicate",
+    "unbalanced",
+    "too_few_items",
+    "exposure",
+]
+Paths = Annotated[list[Text], AfterValidator(distinct)]
+
+
+class LanguageModel(Spec):
+    kind: Literal["language"] = "language"
+    id: Text
+    """A Hugging Face Hub name, or a folder (relative to the workspace, or absolute)."""
+    revision: Text | None = None
+    """A Hub branch, tag or commit. `freeze` pins the commit."""
+    dtype: Dtype = "float32"
+    attention: Attention | None = None
+    """By default `sdpa` where the architecture has it and it is exact, or else `eager`."""
+
+
+class Manifests(Spec):
+    """Paths relative to the workspace."""
+
+    prompts: Paths = []
+    layers: Paths = []
+    directions: Paths = []
+    endpoints: Paths = []
+
+
+class Cohort(Spec):
+    where: Match
+    """Conditions on the prompts' labels."""
+    use: Use
+
+
+class Waiver(Spec):
+    """Accepts a finding. It is shown wherever the verdict is."""
+
+    check: DesignCheck | LeakageCheck
+    subject: Text | None = None
+    """The endpoint, measurement or direction that the finding names. By default any."""
+    reason: str = Field(pattern=r"\S")
+
+
+class LeakageRules(Spec):
+    near_duplicate: float = Field(default=NEAR_DUPLICATE, gt=0, le=1)
+    """Prompts whose word-5-gram Jaccard reaches this are near-duplicates."""
+    development: Paths = []
+    """Prompts manifests that were used to develop the study. Test prompts must differ from them."""
+    min_items: int = Field(default=1, ge=1)
+    """The fewest test prompts that a measurement may have."""
+
+
+class Protocol(File):
+    kind: Literal["protocol"]
+    format: Literal[1]
+    title: Text
+    hypothesis: Text
+    claim_limits: str = ""
+    role: Literal["development", "confirmatory", "exploratory"]
+    seed: int = Field(ge=0)
+    model: LanguageModel | None = None
+    manifests: Manifests = Manifests()
+    cohorts: dict[Name, Cohort] = {}
+    measurements: list[Measurement] = Field(min_length=1)
+    leakage: LeakageRules = LeakageRules()
+    waivers: list[Waiver] = []
+
+    @model_validator(mode="after")
+    def _distinct_ids(self) -> Self:
+        # Ids become folder names, and some file systems ignore case.
+        distinct([measurement.id.lower() for measurement in self.measurements])
+        return self

@@ -1,0 +1,154 @@
+"""Steps: each turns a table with a `value` column into another."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from lawful_prereg.spec.base import Name, Scalar, Spec, Text, distinct
+from lawful_prereg.spec.conditions import Bounds, Match
+
+Columns = Annotated[list[Text], AfterValidator(distinct)]
+Side = Scalar | Annotated[list[Scalar], Field(min_length=1)]
+
+
+def listed(side: Side) -> list[Scalar]:
+    return side if isinstance(side, list) else [side]
+
+
+class Sides(Spec):
+    """Two sets of levels of a column."""
+
+    column: Text
+    high: Side
+    low: Side
+
+    @model_validator(mode="after")
+    def _apart(self) -> Self:
+        if set(listed(self.high)) & set(listed(self.low)):
+            raise ValueError("high and low share a level")
+        return self
+
+
+class Where(Spec):
+    """Keep the rows that match."""
+
+    step: Literal["where"]
+    match: Match = Field(min_length=1)
+
+
+class Indicator(Spec):
+    """1 for the rows that match and 0 for the others."""
+
+    step: Literal["indicator"]
+    match: Match = Field(min_length=1)
+    as_: Text = Field(default="value", alias="as")
+
+
+class Threshold(Bounds):
+    """1 where the value is within the bounds and 0 elsewhere; a mean of that is a share."""
+
+    step: Literal["threshold"]
+
+
+class Aggregate(Spec):
+    """One value for each group."""
+
+    step: Literal["mean", "median", "sum", "min", "max", "sd", "population_sd", "count"]
+    by: Columns
+
+
+class Contrast(Sides):
+    """mean(high) − mean(low) in each group."""
+
+    step: Literal["contrast"]
+    by: Columns
+
+
+class Along(Spec):
+    """Along a numeric column: the least-squares slope, or each successive difference."""
+
+    step: Literal["slope", "differences"]
+    column: Text
+    by: Columns
+
+
+class Multiply(Spec):
+    """Multiply the value by a label."""
+
+    step: Literal["multiply"]
+    column: Text
+    factors: dict[str, float] | None = None
+    """The number that each level stands for, where the label is not one."""
+
+
+class Arithmetic(Spec):
+    """Combine two columns or numbers row by row, or transform one."""
+
+    step: Literal["arithmetic"]
+    op: Literal["add", "subtract", "multiply", "divide", "min", "max", "abs", "sign", "log", "exp"]
+    left: Text | float = "value"
+    right: Text | float | None = None
+    as_: Text = Field(default="value", alias="as")
+
+    @model_validator(mode="after")
+    def _operands(self) -> Self:
+        unary = self.op in ("abs", "sign", "log", "exp")
+        if unary != (self.right is None):
+            raise ValueError(f"{self.op} {'takes no' if unary else 'needs a'} right operand")
+        return self
+
+
+class Calibrate(Spec):
+    """(value − median) / (1.4826 MAD), both taken from the rows that match, in each group."""
+
+    step: Literal["calibrate"]
+    match: Match = Field(min_length=1)
+    by: Columns = []
+    zero_scale: Literal["error", "one"] = "error"
+
+
+class Pair(Spec):
+    """A key that is the same for (a, b) and (b, a)."""
+
+    step: Literal["pair"]
+    columns: Columns = Field(min_length=2, max_length=2)
+    as_: Text = Field(alias="as")
+
+
+class Pipeline(Spec):
+    """A measurement, one of its columns as `value`, and steps in order."""
+
+    from_: Name = Field(alias="from")
+    value: Text
+    steps: list["Step"] = Field(default=[], max_length=100)
+
+    def measurements(self) -> set[str]:
+        """All that it reads."""
+        joins = (step for step in self.steps if isinstance(step, Join))
+        return {self.from_}.union(*(join.measurements() for join in joins))
+
+
+class Join(Pipeline):
+    """Add the value of another pipeline as a column. Each row must find exactly one partner."""
+
+    step: Literal["join"]
+    on: Columns
+    as_: Text = Field(alias="as")
+
+
+Step = Annotated[
+    Where
+    | Indicator
+    | Threshold
+    | Aggregate
+    | Contrast
+    | Along
+    | Multiply
+    | Arithmetic
+    | Calibrate
+    | Pair
+    | Join,
+    Field(discriminator="step"),
+]
+Pipeline.model_rebuild()
+Join.model_rebuild()

@@ -1,0 +1,1 @@
+"""Records on disk, and tables that users bring."""

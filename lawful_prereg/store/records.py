@@ -1,0 +1,159 @@
+"""Writing and reading a measurement's parts. A file is written first; the ledger commits it."""
+
+import io
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import polars as pl
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from lawful_prereg.errors import Refused, RunFailed, show
+from lawful_prereg.seal.canonical import digest_bytes
+from lawful_prereg.seal.history import History
+from lawful_prereg.seal.layout import write_whole
+from lawful_prereg.seal.ledger import RESTORE
+from lawful_prereg.spec.ledger import Attach, Environment, Part, Recheck, Seal
+from lawful_prereg.spec.lock import Lock
+from lawful_prereg.store.frames import PlannedRows, schema
+
+Values = Mapping[str, Sequence[Any] | NDArray[Any]]
+FITTED = "fitted"
+"""The name of the arrays that a measurement builds before its rows, such as its directions."""
+_BINDING = "lawful.binding"
+
+
+class Records:
+    """One attempt at one measurement: that of `lock`, or of the lock in force."""
+
+    def __init__(self, history: History, measurement: str, lock: Lock | None = None) -> None:
+        lock = lock or history.lock
+        self.history, self.measurement = history, measurement
+        self.progress = history.progress(measurement, lock)
+        self.table, self.attempt = lock.tables[measurement], lock.attempts[measurement]
+        self.planned = PlannedRows(self.table)
+        self._schema = schema(self.table, self.table.keys + self.table.values)
+        self._bound: dict[str, Any] = {
+            "measurement": measurement,
+            "attempt": self.attempt.number,
+            "binding": self.attempt.binding,
+        }
+
+    def missing(self) -> list[int]:
+        return [c for c in range(len(self.table.chunks)) if c not in self.progress.chunks]
+
+    def stored_rows(self) -> int:
+        return sum(len(self.table.span(chunk)) for chunk in self.progress.chunks)
+
+    def write_chunk(self, chunk: int, values: Values, self_check: float | None) -> None:
+        stored = self._write_rows(chunk, values)
+        self.history.commit(Part(**self._bound, **stored, chunk=chunk, self_check=self_check))
+
+    def attach(self, values: Values, source: str, environment: Environment) -> None:
+        stored = self._write_rows(0, values)
+        self.history.commit(Attach(**self._bound, **stored, source=source, environment=environment))
+
+    def write_arrays(self, name: str, arrays: dict[str, NDArray[Any]]) -> None:
+        data = safetensors.numpy.save(arrays, metadata={_BINDING: self.attempt.binding})
+        self.history.commit(Part(**self._bound, **self._write(f"{name}.safetensors", data)))
+
+    def note_recheck(self, changed: list[str], difference: float) -> None:
+        self.history.commit(Recheck(**self._bound, changed=changed, difference=difference))
+
+    def seal(self) -> None:
+        self.history.commit(Seal(**self._bound, rows=self.table.rows))
+
+    def read_arrays(self, name: str) -> dict[str, NDArray[Any]] | None:
+        file = f"{name}.safetensors"
+        return safetensors.numpy.load(self._read(file)) if file in self.progress.files else None
+
+    def read_chunk(self, chunk: int) -> pl.DataFrame:
+        """A chunk's keys and values, checked against the plan."""
+        file = self.progress.chunks[chunk].file
+        data = self._read(file)
+        try:
+            bound = pl.read_parquet_metadata(io.BytesIO(data)).get(_BINDING)
+            frame = pl.read_parquet(data)
+        except pl.exceptions.PolarsError:
+            raise self._refusal(file, "is not a Parquet file") from None
+        if bound != self.attempt.binding:
+            raise self._refusal(file, "was written for another measurement")
+        keys = self.planned.frame(self.table.span(chunk), labels=False)
+        if frame.schema != self._schema or not frame.select(self.table.keys).equals(keys):
+            raise self._refusal(file, "does not hold the planned rows")
+        if problem := self._unusable(frame):
+            raise self._refusal(file, problem)
+        return frame
+
+    def values_at(self, rows: Sequence[int]) -> dict[str, NDArray[Any]]:
+        """The stored values of some rows, given in rising order."""
+        frame = pl.concat(
+            self.read_chunk(chunk)[[row - self.table.span(chunk).start for row in group]]
+            for chunk, group in itertools.groupby(rows, self.table.chunk_of)
+        )
+        return {name: frame[name].to_numpy() for name in self.table.values}
+
+    def read(self) -> pl.DataFrame:
+        """All rows, with their labels."""
+        if not self.progress.sealed:
+            raise Refused(self.not_sealed())
+        chunks = (
+            self.read_chunk(c).select(self.table.values) for c in sorted(self.progress.chunks)
+        )
+        return self.planned.frame().hstack(pl.concat(chunks, rechunk=True))
+
+    def not_sealed(self) -> str:
+        paths, attached = self.history.paths, self.table.provenance == "attached"
+        remedy = (
+            f"attach {paths.study} {self.measurement} FILE" if attached else f"run {paths.study}"
+        )
+        return (
+            f"{paths.name(self.progress.folder)}: is not sealed in {paths.name(paths.ledger)} "
+            f"({len(self.progress.chunks)} of {len(self.table.chunks)} parts); "
+            f"`lawful {remedy}` completes it"
+        )
+
+    def require_usable(self, chunk: int, values: Values) -> pl.DataFrame:
+        """A chunk's rows as they would be stored."""
+        frame = self.planned.frame(self.table.span(chunk), labels=False).hstack(
+            [pl.Series(name, values[name], self._schema[name]) for name in self.table.values]
+        )
+        if problem := self._unusable(frame):
+            raise RunFailed(
+                f"{self.measurement}: {problem}, so the chunk was not stored. If the model "
+                "overflows float16, amend the study to bfloat16 or float32"
+            )
+        return frame
+
+    def _write_rows(self, chunk: int, values: Values) -> dict[str, Any]:
+        frame, buffer = self.require_usable(chunk, values), io.BytesIO()
+        frame.write_parquet(buffer, metadata={_BINDING: self.attempt.binding})
+        return self._write(f"part-{chunk:06}.parquet", buffer.getvalue())
+
+    def _unusable(self, frame: pl.DataFrame) -> str | None:
+        for name in self.table.values:
+            column = frame[name]
+            good = column.is_finite() if column.dtype.is_float() else column.is_not_null()
+            if not (good := good.fill_null(False)).all():
+                row = frame.filter(~good).select(self.table.keys).row(0, named=True)
+                return f"{name} is {column.filter(~good)[0]} at {show(row, 200)}"
+        return None
+
+    def _write(self, file: str, data: bytes) -> dict[str, Any]:
+        write_whole(self.progress.folder / file, data)
+        return {"file": file, "content": digest_bytes(data)}
+
+    def _read(self, file: str) -> bytes:
+        """The very bytes that are used are the ones that are hashed."""
+        path = self.progress.folder / file
+        if not path.is_file():
+            raise self._refusal(file, "is missing")
+        data = path.read_bytes()
+        if digest_bytes(data) != self.progress.files[file].content:
+            raise self._refusal(file, "has been altered")
+        return data
+
+    def _refusal(self, file: str, problem: str) -> Refused:
+        name = self.history.paths.name(self.progress.folder / file)
+        return Refused(f"{name}: {problem}; {RESTORE}")

@@ -1,0 +1,23 @@
+"""Concept-gradient directions.
+
+g(v) = logsumexp of D(v) over the positive tokens − the same over the negative ones, with D the
+final norm, unembedding and soft cap. The direction is unit(mean over prompts of unit(∇g(h))).
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from lawful_prereg.engine.model import LanguageModel
+
+
+def unit_gradients(
+    model: LanguageModel, states: Tensor, positive: list[int], negative: list[int]
+) -> Tensor:
+    """unit(∇g) at each state."""
+    with torch.enable_grad():
+        states = states.float().clone().requires_grad_()
+        scores = model.decode(states, positive).logsumexp(-1)
+        scores = scores - model.decode(states, negative).logsumexp(-1)
+        (gradient,) = torch.autograd.grad(scores.sum(), states)
+    return normalize(gradient, dim=-1)

@@ -1,0 +1,106 @@
+"""A loaded language model: its own blocks, final norm and unembedding, found rather than copied."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from lawful_prereg.engine.request import Slabs
+from lawful_prereg.errors import InvalidInput, show
+
+_FINAL_NORMS = ("norm", "ln_f", "final_layer_norm", "final_layernorm", "norm_f", "embedding_norm")
+_SLAB = {"cpu": 1 << 20}
+"""Logits held at once: on a CPU, few enough to stay in its cache."""
+
+
+class _Enough(Exception):
+    """Ends a forward pass after the deepest layer that is read."""
+
+
+class LanguageModel:
+    def __init__(self, network: Any) -> None:
+        self.network = network.eval().requires_grad_(False)
+        self.config = network.config.get_text_config()
+        self.stack = network.get_decoder()
+        self.head: nn.Linear = network.get_output_embeddings()
+        lists = [
+            child
+            for child in self.stack.children()
+            if isinstance(child, nn.ModuleList) and len(child) == self.config.num_hidden_layers
+        ]
+        norms = [getattr(self.stack, name) for name in _FINAL_NORMS if hasattr(self.stack, name)]
+        if not lists or not norms or norms[0] is None:
+            raise InvalidInput(f"{type(network).__name__}: found no list of blocks and final norm")
+        self.blocks: list[nn.Module] = list(lists[0])
+        self.last = len(self.blocks) - 1
+        self.device = self.head.weight.device
+        self.norm: nn.Module = copy.deepcopy(norms[0]).float()
+        self._cap = getattr(self.config, "final_logit_softcapping", None)
+        self._scale = (getattr(self.config, "logit_scale", None) or 1) / (
+            getattr(self.config, "logits_scaling", None) or 1
+        )
+
+    @classmethod
+    def load(cls, folder: Path, dtype: str, attention: str, device: str) -> "LanguageModel":
+        transformers.logging.disable_progress_bar()
+        network, report = transformers.AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype=getattr(torch, dtype),
+            attn_implementation=attention,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise InvalidInput(f"the model's files lack the weights {show(missing, 200)}")
+        return cls(network.to(device))
+
+    def unembed(self, normed: Tensor, tokens: slice | list[int]) -> Tensor:
+        """The linear map to some tokens' logits, in float32 whatever the model's dtype."""
+        bias = None if self.head.bias is None else self.head.bias[tokens].float()
+        return nn.functional.linear(normed.float(), self.head.weight[tokens].float(), bias)
+
+    def finish(self, logits: Tensor) -> Tensor:
+        """The scale and soft cap that the model puts on its logits."""
+        logits = logits if self._scale == 1 else logits * self._scale
+        return torch.tanh(logits / self._cap) * self._cap if self._cap else logits
+
+    def decode(self, states: Tensor, tokens: list[int]) -> Tensor:
+        """Some tokens' logits for residual states. It is differentiable."""
+        return self.finish(self.unembed(self.norm(states.float()), tokens))
+
+    def spans(self, rows: int) -> list[slice]:
+        size = max(_SLAB.get(self.device.type, 1 << 26) // max(rows, 256) // 64, 4) * 64
+        return [slice(first, first + size) for first in range(0, len(self.head.weight), size)]
+
+    def slabs(self, states: Tensor) -> Slabs:
+        """All logits for residual states, in bounded memory."""
+        normed = self.norm(states.float())
+        for span in self.spans(len(states)):
+            yield span.start, self.finish(self.unembed(normed, span))
+
+    @contextmanager
+    def after_blocks(
+        self, change: Callable[[int, Tensor], Tensor], stop_after: int | None = None
+    ) -> Iterator[ExitStack]:
+        """Pass each block's output through `change(layer, states)`. More hooks may be put on the
+        stack that this yields."""
+
+        def hook_for(layer: int) -> Callable[..., Any]:
+            def hook(_module: nn.Module, _inputs: Any, output: Any) -> Any:
+                states = change(layer, output if isinstance(output, Tensor) else output[0])
+                if layer == stop_after:
+                    raise _Enough
+                return states if isinstance(output, Tensor) else (states, *output[1:])
+
+            return hook
+
+        with ExitStack() as hooks, suppress(_Enough):
+            for layer, block in enumerate(self.blocks):
+                hooks.enter_context(block.register_forward_hook(hook_for(layer)))
+            yield hooks

@@ -1,0 +1,118 @@
+"""Each resampler beside vectorised scipy.stats: python benchmarks/resampling.py
+
+SciPy is timed with and without batching, and its better time counts.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+from scipy import stats
+from timing import best_of, header, row
+
+from lawful_prereg.stats.intervals import Scheme, mean_bootstrap, percentile_bootstrap
+from lawful_prereg.stats.permutations import permutation
+from lawful_prereg.stats.signs import sign_flip
+from lawful_prereg.stats.statistics import Auc, Difference, Median, Spearman
+from lawful_prereg.stats.stream import Stream
+
+Case = tuple[str, int, Callable[[], object], Callable[..., object]]
+
+
+def auc_by_ranks(high, low, axis):
+    ranks = stats.rankdata(np.concatenate([high, low], axis=axis), axis=axis)
+    count = high.shape[-1]
+    return (ranks[..., :count].sum(axis) - count * (count + 1) / 2) / (count * low.shape[-1])
+
+
+def auc_by_pairs(high, low, axis):
+    high, low = high[..., :, None], low[..., None, :]
+    return (high > low).mean((-1, -2)) + (high == low).mean((-1, -2)) / 2
+
+
+def difference(high, low, axis):
+    return high.mean(axis) - low.mean(axis)
+
+
+def spearman(x, y, axis):
+    x, y = (stats.rankdata(v, axis=axis) - (v.shape[-1] + 1) / 2 for v in (x, y))
+    return (x * y).sum(axis) / np.sqrt((x * x).sum(axis) * (y * y).sum(axis))
+
+
+def cases(n: int, draws: int) -> Iterator[Case]:
+    x, y = np.random.default_rng(n).normal(size=(2, n))
+    sides, stream = np.arange(n) % 2, Stream(0)
+    groups = (x[sides == 1], x[sides == 0])
+    plain, sided = Scheme(n), Scheme(n, strata=sides)
+    boot = partial(stats.bootstrap, n_resamples=draws, method="percentile", vectorized=True)
+    permute = partial(stats.permutation_test, n_resamples=draws, vectorized=True)
+    of_means = partial(
+        mean_bootstrap, level=0.95, resamples=draws, stream=stream, studentized=False
+    )
+    of_any = partial(percentile_bootstrap, level=0.95, resamples=draws, stream=stream)
+    test = partial(permutation, alternative="greater", resamples=draws, stream=stream)
+    ranks, other = stats.rankdata(x), stats.rankdata(y)
+
+    def auc():
+        return of_any(Auc(x, sides), sided)
+
+    yield "AUC bootstrap (SciPy by ranks)", 10, auc, partial(boot, groups, auc_by_ranks)
+    if n <= 40:
+        yield "AUC bootstrap (SciPy by pairs)", 10, auc, partial(boot, groups, auc_by_pairs)
+    yield "mean bootstrap", 2, lambda: of_means(x, None, plain), partial(boot, (x,), np.mean)
+    yield (
+        "difference bootstrap",
+        2,
+        lambda: of_means(x, sides, sided),
+        partial(boot, groups, difference),
+    )
+    yield "median bootstrap", 2, lambda: of_any(Median(x), plain), partial(boot, (x,), np.median)
+    yield (
+        "Spearman bootstrap",
+        2,
+        lambda: of_any(Spearman(x, y), plain),
+        partial(boot, (x, y), spearman, paired=True),
+    )
+    yield (
+        "difference permutation",
+        2,
+        lambda: test([Difference(x, sides)]),
+        partial(permute, groups, difference),
+    )
+    yield (
+        "Spearman permutation",
+        2,
+        lambda: test([Spearman(x, y)]),
+        partial(permute, (ranks,), lambda r, axis: r @ other, permutation_type="pairings"),
+    )
+    if n > 40:
+        yield (
+            "sampled sign-flip",
+            2,
+            lambda: sign_flip(x[None], "greater", draws, stream),
+            partial(permute, (x,), np.mean, permutation_type="samples"),
+        )
+
+
+def compare(size: str, case: Case, rounds: int = 5) -> None:
+    name, goal, ours, peer = case
+    mine, *theirs = best_of(ours, peer, partial(peer, batch=500), rounds=rounds)
+    best = min(theirs)
+    row(name, size, f"{mine * 1e3:.2f}", f"{best * 1e3:,.0f}", f"{best / mine:,.1f}x", f"{goal}x")
+
+
+def main() -> None:
+    header("Job", "Units × draws", "Ours, ms", "SciPy, ms", "Ratio", "Goal")
+    for n, draws in ((12, 50_000), (40, 50_000), (1000, 10_000)):
+        for case in cases(n, draws):
+            compare(f"{n:,} × {draws:,}", case)
+    x = np.random.default_rng(0).normal(size=20)
+    peer = partial(
+        stats.permutation_test, (x,), np.mean, permutation_type="samples", n_resamples=np.inf
+    )
+    ours = partial(sign_flip, x[None], "greater", 100, Stream(0))
+    compare("20 × all", ("exact sign-flip", 100, lambda: min(ours().p, 1), peer), rounds=1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,25 @@
+"""Timing and printing for the benchmarks."""
+
+import time
+from collections.abc import Callable
+
+
+def best_of(*jobs: Callable[[], object], rounds: int = 3) -> list[float]:
+    """Each job's best time in seconds. The jobs take turns, so that all meet the same machine."""
+    times = [[seconds(job) for job in jobs] for _ in range(rounds)]
+    return [min(column) for column in zip(*times, strict=True)]
+
+
+def seconds(job: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    job()
+    return time.perf_counter() - start
+
+
+def header(*names: str) -> None:
+    row(*names)
+    row(*["---"] * len(names))
+
+
+def row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)

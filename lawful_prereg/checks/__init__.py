@@ -1,0 +1,1 @@
+"""Design and leakage checks, used by `freeze` and again by `audit`."""

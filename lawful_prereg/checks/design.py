@@ -1,0 +1,153 @@
+"""Judgements on a rehearsed design. Each can be waived with a reason."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import polars as pl
+
+from lawful_prereg.checks.rehearsal import Rehearsal
+from lawful_prereg.endpoints.context import Comparison
+from lawful_prereg.endpoints.evaluate import Evaluation
+from lawful_prereg.endpoints.sheet import Sheet, codes, group_ids, is_constant
+from lawful_prereg.errors import Problems
+from lawful_prereg.spec.endpoints import Endpoint
+from lawful_prereg.spec.inference import CircularShift, Permutation
+from lawful_prereg.spec.lock import Design, Finding, Table
+from lawful_prereg.store.frames import PlannedRows
+
+CONTROLS = 19
+
+
+def design_findings(
+    endpoints: list[Endpoint], tables: Mapping[str, Table], rehearsal: Rehearsal, problems: Problems
+) -> Iterator[Finding]:
+    rehearsed = [
+        (e, rehearsal.evaluations[e.id]) for e in endpoints if e.id in rehearsal.evaluations
+    ]
+    ranked = {e.from_ for e, evaluation in rehearsed if _ranks_direction(e, evaluation)}
+    ranked |= {e.from_ for e in endpoints if e.id not in rehearsal.evaluations}  # Not yet known.
+    for endpoint, evaluation in rehearsed:
+        table, context = tables[endpoint.from_], rehearsal.contexts[endpoint.id]
+        if endpoint.test or endpoint.interval:
+            for sample in evaluation.curve.samples[:1]:
+                yield from _dependence(endpoint, sample.sheet, table.design)
+        steered = table.provenance == "computed" and "direction" in table.keys
+        claims = endpoint.role == "primary" and endpoint.inferential
+        if steered and claims and endpoint.from_ not in ranked:
+            yield Finding(
+                check="unranked_direction",
+                subject=endpoint.id,
+                message="all prompts share the direction, so a meaningless one can pass a test "
+                f"over prompts. Add a primary endpoint that ranks it among at least {CONTROLS} "
+                "controls (unit direction, a permutation test, a rule on p)",
+            )
+        comparisons = list(context.comparisons)
+        if column := getattr(endpoint.statistic, "column", None):
+            sheet = evaluation.curve.sheet
+            comparisons.append(Comparison(sheet, sheet.column(column)))
+        with problems.at(f"endpoint {endpoint.id}: nuisance"):
+            source = context.source(endpoint)
+            for nuisance in source.keys([*table.design.nuisance, *endpoint.nuisance]):
+                for comparison in comparisons:
+                    if _aliased(comparison, nuisance, endpoint.over):
+                        yield Finding(
+                            check="aliased_label",
+                            subject=endpoint.id,
+                            message=f"{comparison.column} is aliased with {nuisance} on the rows "
+                            "compared, so the endpoint cannot tell them apart. Compare rows in "
+                            "which the two are related in opposite ways",
+                        )
+
+
+def _ranks_direction(endpoint: Endpoint, evaluation: Evaluation) -> bool:
+    sample = evaluation.curve.samples[0]
+    return (
+        endpoint.role == "primary"
+        and "p" in endpoint.pass_if
+        and isinstance(endpoint.test, Permutation)
+        and sample.sheet.keys(endpoint.units) == ["direction"]
+        and sample.sides is not None
+        and np.bincount(sample.sides).max() >= CONTROLS
+    )
+
+
+def _dependence(endpoint: Endpoint, sheet: Sheet, design: Design) -> Iterator[Finding]:
+    frame = sheet.frame
+    columns = sheet.keys([endpoint.cluster] if endpoint.cluster else endpoint.units)
+    units = group_ids(frame, columns)
+    count = int(units.max()) + 1
+
+    def splits(column: str) -> bool:
+        """Whether the units are told apart by this column."""
+        if column not in frame.columns or frame[column].n_unique() < 2:
+            return False
+        return column in columns or (
+            frame[column].n_unique() == count and is_constant(frame[column], units)
+        )
+
+    repeats = [
+        column
+        for column in design.repeats
+        if splits(column)
+        or (column.startswith("prompt.") and "prompt" in columns and frame[column].n_unique() > 1)
+    ]
+    if repeats and not isinstance(endpoint.test, CircularShift):
+        yield Finding(
+            check="repeats_as_units",
+            subject=endpoint.id,
+            message=f"the levels of {repeats[0]} are repeats of one unit, not independent units; "
+            "average over them in a step",
+        )
+    family = design.family if design.family in frame.columns else None
+    if family and is_constant(frame[family], units) and 1 < frame[family].n_unique() < count:
+        shared = f"several units share a level of {family}"
+    elif design.factors and ("prompt" in columns or sum(map(splits, design.factors)) > 1):
+        shared = f"the prompts are one template crossed over {', '.join(design.factors)}"
+    elif family and "prompt" in columns and frame[family].n_unique() < count:
+        shared = f"the prompts are paraphrases within {family}"
+    elif splits("direction") and len(columns) > 1 and frame["direction"].n_unique() < count:
+        shared = "several units share a direction"
+    else:
+        return
+    yield Finding(
+        check="dependent_units",
+        subject=endpoint.id,
+        message=f"{shared}, so they are not independent; take a mean by what they share and make "
+        "that the unit, or name it as `cluster`",
+    )
+
+
+def _aliased(comparison: Comparison, nuisance: str, over: str | None) -> bool:
+    """Whether the nuisance label tells the rows apart exactly as the tested label does."""
+    sheet, frame = comparison.sheet, comparison.sheet.frame
+    if nuisance not in frame.columns or comparison.column not in sheet.planned - {nuisance}:
+        return False
+    label, rival = frame[comparison.column], frame[nuisance]
+    if comparison.other:
+        bare = nuisance.partition(".")[2] or nuisance
+        sides = [f"{c.partition('.')[0]}.{bare}" for c in (comparison.column, comparison.other)]
+        if not {*sides} <= {*frame.columns} or comparison.column in sides:
+            return False
+        label, rival = label == frame[comparison.other], frame[sides[0]] == frame[sides[1]]
+    return _same_partition(
+        label, rival, group_ids(frame, filter(None, [over and sheet.find(over)]))
+    )
+
+
+def _same_partition(left: pl.Series, right: pl.Series, blocks: np.ndarray) -> bool:
+    frame = pl.DataFrame({"block": blocks, "left": codes(left), "right": codes(right)})
+    cells = [frame.n_unique(["block", *c]) for c in ([], ["left"], ["right"], ["left", "right"])]
+    return cells[0] < cells[1] == cells[2] == cells[3]
+
+
+def aliasing_notes(table: Table) -> Iterator[str]:
+    """Labels that a nuisance label determines within every family, though perhaps not overall."""
+    if not (family := table.design.family):
+        return
+    for nuisance in table.design.nuisance:
+        for axis, frame in zip(table.axes, PlannedRows(table).axes, strict=True):
+            if {family, nuisance} <= {*frame.columns}:
+                blocks = codes(frame[family])
+                for label in sorted(axis.labels.keys() - {nuisance}):
+                    if _same_partition(frame[label], frame[nuisance], blocks):
+                        yield f"within every {family}, {label} is aliased with {nuisance}"

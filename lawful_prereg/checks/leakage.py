@@ -1,0 +1,151 @@
+"""Leakage: ways in which a study's inputs could hand it its answer. All are read off the lock."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import snowballstemmer
+
+from lawful_prereg.checks.overlap import nearest, words
+from lawful_prereg.errors import show
+from lawful_prereg.spec.directions import ConceptGradient
+from lawful_prereg.spec.lock import Finding, Lock, Table, unpack
+from lawful_prereg.spec.prompts import Item
+from lawful_prereg.spec.protocol import LeakageCheck, Waiver
+
+_stem = functools.cache(snowballstemmer.stemmer("english").stemWord)
+Found = Iterator[tuple[LeakageCheck, str]]
+
+
+def waive(findings: Iterable[Finding], waivers: list[Waiver]) -> list[Finding]:
+    def reason(finding: Finding) -> str | None:
+        fitting = (w for w in waivers if w.check == finding.check)
+        return next((w.reason for w in fitting if w.subject in (None, finding.subject)), None)
+
+    distinct = {str(finding): finding for finding in findings}.values()
+    return [finding.model_copy(update={"waived": reason(finding)}) for finding in distinct]
+
+
+def inspect_leakage(lock: Lock) -> tuple[list[Finding], list[dict[str, Any]]]:
+    """The findings, waived or not, and each test cohort's overlap with each other set of texts."""
+    items = {item.id: item for item in lock.prompts}
+    findings, overlaps = [], []
+    references = _references(lock, items)
+    for name, table in lock.tables.items():
+        if not table.model or not (prompts := [items[p] for p in table.levels("prompt")]):
+            continue
+        found = [*_tracked_terms(lock, table, prompts), *_answers_in_concepts(lock, table)]
+        if table.use == "test":
+            found += [*_balance(lock, table, prompts), *_duplicates(prompts)]
+            for source, texts in references.items():
+                scores, closest = nearest([item.content for item in prompts], texts)
+                overlaps.append(
+                    {"measurement": name, "against": source}
+                    | {"mean": float(scores.mean()), "maximum": float(scores.max())}
+                )
+                if count := int((scores >= lock.protocol.leakage.near_duplicate).sum()):
+                    worst = int(scores.argmax())
+                    message = (
+                        f"{count} test prompts repeat {source}, such as {show(prompts[worst].id)} "
+                        f"and {show(texts[closest[worst]])} (Jaccard {scores[worst]:.3g})"
+                    )
+                    found.append(("near_duplicate", message))
+        findings += [Finding(check=check, subject=name, message=text) for check, text in found]
+    return waive(findings, lock.protocol.waivers), overlaps
+
+
+def fitting_texts(lock: Lock, recipes: Iterable[str]) -> list[str]:
+    """The prompts that the model reads in order to build some directions."""
+    contents = {item.id: item.content for item in lock.prompts}
+    texts: list[str] = []
+    for recipe in lock.directions:
+        if recipe.id in recipes:
+            texts += getattr(recipe, "fit_prompts", None) or []
+            texts += [contents[p] for p in lock.cohorts.get(getattr(recipe, "cohort", ""), [])]
+    return texts
+
+
+def _references(lock: Lock, items: dict[str, Item]) -> dict[str, list[str]]:
+    inline = [text for r in lock.directions for text in getattr(r, "fit_prompts", None) or []]
+    references = {"development prompts": lock.development, "direction-fitting prompts": inline}
+    for name, ids in lock.cohorts.items():
+        if lock.protocol.cohorts[name].use != "test":
+            references[f"the cohort {name}"] = [items[prompt].content for prompt in ids]
+    return {source: texts for source, texts in references.items() if texts}
+
+
+def contains_term(text: list[str], term: str) -> bool:
+    """Whether words hold a term, in any case or inflection, and however it is split into words."""
+    if not (joined := "".join(words(term))):
+        return False
+    wanted, stems = _stem(joined), list(map(_stem, words(term)))
+    for first, word in enumerate(text):
+        if word[:1] == joined[:1]:
+            following = text[first : first + len(stems) + 1]
+            if list(map(_stem, following[: len(stems)])) == stems or any(
+                _stem("".join(following[: count + 1])) == wanted for count in range(len(following))
+            ):
+                return True
+    return False
+
+
+def _tracked_terms(lock: Lock, table: Table, prompts: list[Item]) -> Found:
+    model, leaks = lock.models[table.model or ""], []
+    for item in prompts:
+        if item.tracked:
+            encoding = model.prompts[item.id]
+            ids, text = set(unpack(encoding.ids)), words(encoding.rendered or item.content)
+            leaks += [
+                f"{show(term)} in {show(item.id)}"
+                for term in item.tracked
+                if ids.intersection(model.terms[term]) or contains_term(text, term)
+            ]
+    if leaks:
+        yield "tracked_term", f"{len(leaks)} tracked terms are in the input: {', '.join(leaks[:5])}"
+
+
+def _answers_in_concepts(lock: Lock, table: Table) -> Found:
+    for recipe in lock.directions:
+        if isinstance(recipe, ConceptGradient) and recipe.id in table.directions:
+            for concept in recipe.positive + recipe.negative:
+                for text in table.answers:
+                    if contains_term(words(text), concept) or text.strip() == concept.strip():
+                        yield (
+                            "answer_in_concepts",
+                            f"the answer {show(text)} is the concept word {show(concept)} of the "
+                            f"direction {recipe.id}",
+                        )
+
+
+def _balance(lock: Lock, table: Table, prompts: list[Item]) -> Found:
+    if len(prompts) < (least := lock.protocol.leakage.min_items):
+        yield "too_few_items", f"{len(prompts)} prompts, where leakage.min_items asks for {least}"
+    orders = [column for column in table.design.repeats if column.startswith("prompt.")]
+    family = [table.design.family] if table.design.family else []
+    for columns in [family, *([*family, order] for order in orders)]:
+        labels = [column.removeprefix("prompt.") for column in columns]
+        counts = Counter(tuple(item.labels.get(label) for label in labels) for item in prompts)
+        cells = 1
+        for levels in zip(*counts, strict=True):
+            cells *= len(set(levels))
+        fewest = min(counts.values()) if len(counts) == cells else 0
+        if fewest < max(counts.values()):
+            yield (
+                "unbalanced",
+                f"the levels of {' × '.join(labels)} have from {fewest} to "
+                f"{max(counts.values())} prompts",
+            )
+            return
+
+
+def _duplicates(prompts: list[Item]) -> Found:
+    seen: dict[tuple[object, ...], str] = {}
+    for item in prompts:
+        key = (*item.content.lower().split(), item.answers, *sorted(item.markers.items()))
+        if (first := seen.setdefault(key, item.id)) != item.id:
+            yield (
+                "near_duplicate",
+                f"the test prompts {show(first)} and {show(item.id)} are the same",
+            )
+            return

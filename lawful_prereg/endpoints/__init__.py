@@ -1,0 +1,1 @@
+"""From stored rows to verdicts: steps, statistics, rules and selections."""

@@ -1,0 +1,122 @@
+"""A study's results, from its locks, ledger and records alone."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import polars as pl
+
+from lawful_prereg.endpoints.context import Context
+from lawful_prereg.endpoints.evaluate import select
+from lawful_prereg.endpoints.evidence import evidence_of, exposure_of, is_confirmatory, weakest
+from lawful_prereg.endpoints.verdicts import Json, judge
+from lawful_prereg.errors import InvalidInput, Refused, hint
+from lawful_prereg.seal.history import History
+from lawful_prereg.spec.endpoints import Endpoint
+from lawful_prereg.spec.ledger import Amend
+from lawful_prereg.spec.lock import Lock
+from lawful_prereg.store.frames import sorted_by_key
+from lawful_prereg.store.records import Records
+
+
+def require_intact(history: History) -> None:
+    """Refuse records that are altered, missing, extra or unsealed."""
+    if broken := list(history.altered()):
+        raise Refused(*broken)
+    left, foreign = history.uncommitted()
+    unsealed = [Records(history, name).not_sealed() for name in history.unsealed()]
+    if broken := history.extra(foreign) + (unsealed or history.extra(left)):
+        raise Refused(*broken)
+
+
+def loader(history: History, lock: Lock) -> Callable[[str], pl.DataFrame]:
+    @functools.cache
+    def load(measurement: str) -> pl.DataFrame:
+        records = Records(history, measurement, lock)
+        if not records.progress.sealed and lock is not history.lock:
+            raise InvalidInput(f"{measurement} was amended before its records were sealed")
+        return sorted_by_key(records.read(), records.table)
+
+    return load
+
+
+def build_results(history: History) -> Json:
+    """The content of results.json. The verdict is that of the last lock before any output."""
+    lock = history.governing
+    judged = _labelled(history, lock, post_hoc=False)
+    amendments = [e.body for e in history.ledger.entries if isinstance(e.body, Amend)]
+    reported: list[Json] = []
+    added: Json = {}
+    for amendment, before, after in zip(amendments, history.locks, history.locks[1:], strict=False):
+        entry = amendment.model_dump(include={"version", "reason", "changes", "existing"})
+        if after.version > lock.version:
+            later = _labelled(history, after, post_hoc=True)
+            old, new = _definitions(before), _definitions(after)
+            changed = {
+                name: later["endpoints"][name] for name in sorted(new) if new[name] != old.get(name)
+            }
+            entry |= later | {"endpoints": changed, "removed": sorted(old.keys() - new.keys())}
+            added |= {
+                name: result for name, result in changed.items() if name not in judged["endpoints"]
+            }
+        reported.append(entry | {"post_hoc": after.version > lock.version})
+    waivers = {
+        str(w): w.dump()
+        for each in history.locks[lock.version - 1 :]
+        for w in each.protocol.waivers
+    }
+    exposure = {name: found for name in lock.tables if (found := exposure_of(history, lock, name))}
+    return {
+        "kind": "results",
+        "format": 1,
+        "study": lock.study,
+        "title": lock.protocol.title,
+        "verdict": judged["verdict"],
+        "confirmatory": is_confirmatory(history, lock),
+        "evidence": judged["evidence"],
+        "version": lock.version,
+        "lock": history.digests[lock.version - 1],
+        "head": history.last_result.digest,
+        "waivers": list(waivers.values()),
+        "findings": [finding.dump() for finding in lock.findings],
+        "exposed_by": sorted({study for found in exposure.values() for study in found.by}),
+        "siblings": sorted({study for found in exposure.values() for study in found.siblings}),
+        "rules": judged["rules"],
+        "selections": judged["selections"],
+        "endpoints": judged["endpoints"] | added,
+        "amendments": reported,
+    }
+
+
+def selection_outcome(history: History, name: str, lock: Lock | None = None) -> Any:
+    """What a selection chose under the governing lock, or under `lock`."""
+    lock = lock or history.governing
+    selections = {selection.id: selection for selection in lock.endpoints.selections}
+    if name not in selections:
+        raise InvalidInput(f"{lock.study} froze no selection {name}; {hint(name, selections)}")
+    context = Context(lock.tables, loader(history, lock), lock.carried[name])
+    return select(selections[name], context)["chosen"]
+
+
+def _labelled(history: History, lock: Lock, post_hoc: bool) -> Json:
+    judged = judge(lock, loader(history, lock))
+    labels = {e.id: evidence_of(history, lock, e, post_hoc) for e in lock.endpoints.items}
+    for name, label in labels.items():
+        result = judged["endpoints"][name]
+        judged["endpoints"][name] = {"verdict": result["verdict"], "evidence": str(label)} | result
+    deciding = [e.id for e in lock.endpoints.items if e.role in ("primary", "validity")]
+    overall = [labels[name] for name in deciding or labels] or [
+        evidence_of(history, lock, None, post_hoc)
+    ]
+    return judged | {"evidence": str(weakest(overall))}
+
+
+def _definitions(lock: Lock) -> dict[str, object]:
+    """All that decides each endpoint's result."""
+
+    def definition(endpoint: Endpoint) -> object:
+        families = [family for family in lock.endpoints.families if endpoint.id in family.endpoints]
+        records = [lock.attempts[name] for name in sorted(endpoint.measurements())]
+        return endpoint, families, records, lock.protocol.seed
+
+    return {endpoint.id: definition(endpoint) for endpoint in lock.endpoints.items}

@@ -1,0 +1,78 @@
+"""What the steps of one endpoint share, and what they leave for the design checks."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+import polars as pl
+
+from lawful_prereg.endpoints.sheet import VALUE, Sheet, first_rows, group_ids, is_constant
+from lawful_prereg.errors import InvalidInput, hint, show
+from lawful_prereg.spec.lock import Table
+from lawful_prereg.spec.steps import Pipeline
+from lawful_prereg.stats.arrays import Floats, Ints
+from lawful_prereg.stats.stream import Stream
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A place where an endpoint tells rows apart by a label, or by whether two labels agree."""
+
+    sheet: Sheet
+    column: str
+    other: str | None = None
+
+
+@dataclass
+class Context:
+    tables: Mapping[str, Table]
+    load: Callable[[str], pl.DataFrame]
+    """A measurement's rows with their labels, sorted by key."""
+    carried: dict[str, list[str]]
+    """Step to the columns that its groups keep. A rehearsal fills this in; an analysis obeys it."""
+    simulation: Stream | None = None
+    """Set in a rehearsal, where whatever depends on the data is made up."""
+    apart: tuple[str, ...] = ()
+    """Columns that every step keeps apart: the curve's, and the null draw."""
+    moving: dict[str, str] = field(default_factory=dict)
+    """Labels that a structured null moves, each with its entity."""
+    step: str = ""
+    columns: dict[str, list[str]] = field(default_factory=dict)
+    excluded: dict[str, int] = field(default_factory=dict)
+    """Step to the number of rows that it dropped because of their data."""
+    comparisons: list[Comparison] = field(default_factory=list)
+
+    def source(self, pipeline: Pipeline) -> Sheet:
+        if pipeline.from_ not in self.tables:
+            name = pipeline.from_
+            raise InvalidInput(f"from: no measurement {show(name)}; {hint(name, self.tables)}")
+        frame, planned = self.load(pipeline.from_), self.tables[pipeline.from_].planned
+        sheet = Sheet(frame, frozenset(planned))
+        value = sheet.complete(sheet.column(pipeline.value))
+        value = value if value.dtype == pl.String else value.cast(pl.Float64)
+        frame = frame.rename({VALUE: f"{pipeline.from_}.{VALUE}"}, strict=False)
+        return replace(sheet, frame=frame.with_columns(value.alias(VALUE)))
+
+    def kept_apart(self, sheet: Sheet) -> list[str]:
+        return sheet.keys(name for name in self.apart if sheet.find(name))
+
+    def groups(self, sheet: Sheet, by: list[str]) -> tuple[list[str], Ints]:
+        columns = sheet.keys([*self.kept_apart(sheet), *by])
+        return columns, group_ids(sheet.frame, columns)
+
+    def collapse(self, sheet: Sheet, columns: list[str], ids: Ints, values: Floats) -> Sheet:
+        """One row for each group, with the keys and labels that the design keeps constant in it."""
+        first = first_rows(ids)
+        if self.simulation and self.step not in self.carried:
+            others = sorted(sheet.planned - {*columns})
+            same = {c for c in others if is_constant(sheet.frame[c], ids, first)} | {*columns}
+            self.carried[self.step] = [
+                c for c in others if c in same and self.moving.get(c, c) in same
+            ]
+        kept = list(dict.fromkeys(columns + self.carried[self.step]))
+        frame = sheet.frame.select(kept)[first] if kept else pl.DataFrame({VALUE: [0.0]})
+        lost = sheet.lost | (set(sheet.frame.columns) - {*kept, VALUE})
+        return Sheet(frame, frozenset(kept), lost).with_data(values)
+
+    def compare(self, sheet: Sheet, column: str, other: str | None = None) -> None:
+        if self.simulation:
+            self.comparisons.append(Comparison(sheet, column, other))

@@ -1,0 +1,52 @@
+"""An endpoint's unit values, cut into the points of its curve."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from lawful_prereg.endpoints.context import Context
+from lawful_prereg.endpoints.pipeline import require_one_each, run_pipeline
+from lawful_prereg.endpoints.sample import Sample, draw_sample
+from lawful_prereg.endpoints.sheet import Sheet, group_ids, meanings
+from lawful_prereg.errors import InvalidInput
+from lawful_prereg.spec.endpoints import Endpoint
+from lawful_prereg.spec.inference import Kappa, Structured
+
+
+@dataclass(frozen=True)
+class Curve:
+    sheet: Sheet
+    keys: list[str]
+    """What identifies a row: the curve's column, the unit's, and the rater's."""
+    levels: list[Any]
+    """[None] where the endpoint is not repeated."""
+    parts: list[Sheet]
+    samples: list[Sample]
+
+
+def build_curve(endpoint: Endpoint, context: Context) -> Curve:
+    context.apart = (endpoint.over,) if endpoint.over else ()
+    if isinstance(test := endpoint.test, Structured):
+        source = context.source(endpoint)
+        pairs = [(move.relabel, move.entity) for move in (test, *test.also)]
+        context.moving = {source.column(label): source.column(entity) for label, entity in pairs}
+    sheet = run_pipeline(endpoint, context)
+    rater = [endpoint.statistic.rater] if isinstance(endpoint.statistic, Kappa) else []
+    keys = sheet.keys([*context.apart, *endpoint.units, *rater])
+    if endpoint.over and meanings(endpoint.over, sheet.keys(endpoint.units)):
+        raise InvalidInput("`over` cannot be the unit")
+    for column in sheet.keys(endpoint.units):
+        sheet.complete(column)
+    require_one_each(sheet, keys, "unit")
+    sheet = replace(sheet, frame=sheet.frame.sort(keys))
+    parts = split(sheet, keys[: len(context.apart)])
+    levels = [part.frame[keys[0]][0] if endpoint.over else None for part in parts]
+    return Curve(sheet, keys, levels, parts, [draw_sample(part, endpoint) for part in parts])
+
+
+def split(sheet: Sheet, columns: list[str]) -> list[Sheet]:
+    """The groups of a sheet that is sorted by them."""
+    sizes = np.bincount(group_ids(sheet.frame, columns))
+    spans = zip((np.cumsum(sizes) - sizes).tolist(), sizes.tolist(), strict=True)
+    return [replace(sheet, frame=sheet.frame.slice(*span)) for span in spans]

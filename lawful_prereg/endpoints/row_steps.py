@@ -1,0 +1,102 @@
+"""Steps that treat each row by itself."""
+
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from lawful_prereg.endpoints.context import Context
+from lawful_prereg.endpoints.matching import matches, require_comparable, split_match
+from lawful_prereg.endpoints.sheet import Sheet, codes, first_rows
+from lawful_prereg.errors import InvalidInput, hint, show
+from lawful_prereg.spec import steps
+from lawful_prereg.spec.conditions import Match, as_condition
+from lawful_prereg.spec.prompts import as_text
+from lawful_prereg.stats.arrays import TIE, Floats, Undefined
+
+_OPERATIONS = {"min": np.minimum, "max": np.maximum}
+
+
+def selected(sheet: Sheet, match: Match, context: Context) -> tuple[pl.Series, pl.Series | None]:
+    """The rows that the design's entries keep, and those that the data's do, if there are any."""
+    design, data = split_match(sheet, match)
+    for name, entry in design.items():
+        if other := as_condition(entry).same_as or as_condition(entry).differs_from:
+            context.compare(sheet, sheet.column(name), sheet.column(other))
+    by_design = matches(sheet, design, strict=context.simulation is not None)
+    return by_design, matches(sheet, data) if data else None
+
+
+def where(sheet: Sheet, step: steps.Where, context: Context) -> Sheet:
+    keep, by_data = selected(sheet, step.match, context)
+    if by_data is not None and not context.simulation:  # A rehearsal keeps every possible row.
+        context.excluded[context.step] = int((keep & ~by_data).sum())
+        keep &= by_data
+    if not keep.any():
+        raise Undefined("no row matches")
+    return sheet.rows(keep)
+
+
+def indicator(sheet: Sheet, step: steps.Indicator, context: Context) -> Sheet:
+    met, by_data = selected(sheet, step.match, context)
+    if by_data is not None:
+        met &= (
+            pl.Series(context.simulation.uniform(len(met)) < 0.5) if context.simulation else by_data
+        )
+    return sheet.with_data(met.cast(pl.Float64).to_numpy(), step.as_)
+
+
+def threshold(sheet: Sheet, step: steps.Threshold, context: Context) -> Sheet:
+    values = sheet.numbers()
+    within = np.ones(len(values), dtype=bool)
+    for compare, bound in step.limits():
+        within &= compare(
+            np.where(np.abs(values - bound) <= TIE * abs(bound), bound, values), bound
+        )
+    if context.simulation:
+        within = context.simulation.uniform(len(values)) < 0.5
+    return sheet.with_data(within.astype(np.float64))
+
+
+def multiply(sheet: Sheet, step: steps.Multiply, context: Context) -> Sheet:
+    column = sheet.column(step.column)
+    context.compare(sheet, column)
+    if step.factors is None:
+        return sheet.with_data(sheet.numbers() * sheet.numbers(column))
+    ids = codes(series := sheet.complete(column))
+    levels = [_spelling(level) for level in series.gather(first_rows(ids))]
+    if missing := [level for level in levels if level not in step.factors]:
+        raise InvalidInput(
+            f"factors: none for {show(missing[0])}; {hint(missing[0], step.factors)}"
+        )
+    return sheet.with_data(sheet.numbers() * np.array([step.factors[v] for v in levels])[ids])
+
+
+def arithmetic(sheet: Sheet, step: steps.Arithmetic, context: Context) -> Sheet:
+    def operand(given: str | float) -> Floats:
+        if isinstance(given, str):
+            return sheet.numbers(sheet.column(given))
+        return np.full(len(sheet.frame), given, dtype=np.float64)
+
+    given = [step.left] if step.right is None else [step.left, step.right]
+    values = (_OPERATIONS.get(step.op) or getattr(np, step.op))(*map(operand, given))
+    last = given[-1]  # The divisor, or what the logarithm is taken of.
+    if context.simulation and isinstance(last, str) and sheet.column(last) not in sheet.planned:
+        values = np.where(np.isfinite(values), values, context.simulation.uniform(len(values)))
+    return sheet.with_data(values, step.as_)
+
+
+def pair(sheet: Sheet, step: steps.Pair, context: Context) -> Sheet:
+    if len(columns := sheet.keys(step.columns)) < 2:
+        raise InvalidInput("columns: both names mean one column")
+    require_comparable(*(sides := [sheet.complete(column) for column in columns]))
+    escaped = [s.cast(pl.String).str.replace_all(r"([\\|])", r"\${1}") for s in sides]
+    key = pl.concat_str(pl.min_horizontal(escaped), pl.max_horizontal(escaped), separator="|")
+    if step.as_ in sheet.frame.columns:
+        raise InvalidInput(f"`as` would overwrite the column {show(step.as_)}")
+    frame = sheet.frame.with_columns(key.alias(step.as_))
+    return replace(sheet, frame=frame, planned=sheet.planned | {step.as_})
+
+
+def _spelling(level: str | float | bool) -> str:
+    return as_text(int(level) if isinstance(level, float) and level.is_integer() else level)

@@ -1,0 +1,105 @@
+"""The structured null: relabel entities within blocks, and redo the steps for each assignment.
+
+Steps before the first that reads the label are done once. The rest are done for many assignments
+together, on copies of the table that a hidden column keeps apart.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from lawful_prereg.endpoints.context import Context
+from lawful_prereg.endpoints.curve import Curve, split
+from lawful_prereg.endpoints.pipeline import run_steps
+from lawful_prereg.endpoints.sample import draw_sample
+from lawful_prereg.endpoints.sheet import Sheet, codes, first_rows, group_ids, is_constant, meanings
+from lawful_prereg.errors import InvalidInput
+from lawful_prereg.spec.endpoints import Endpoint
+from lawful_prereg.spec.inference import Structured
+from lawful_prereg.spec.steps import Join, Step
+from lawful_prereg.stats.arrays import Codes, Floats, Ints, Undefined, group_means
+from lawful_prereg.stats.permutations import Relabellings
+from lawful_prereg.stats.stream import Stream
+
+_DRAW = "\0draw"
+_ROWS_AT_ONCE = 1 << 19
+
+
+def structured_null(
+    endpoint: Endpoint, test: Structured, curve: Curve, context: Context, stream: Stream
+) -> tuple[Floats, bool]:
+    """The statistic as [points, assignments], and whether those are all the assignments."""
+    reading = [i for i, step in enumerate(endpoint.steps) if _reads(step, context.moving)]
+    if not reading and not meanings(getattr(endpoint.statistic, "column", ""), context.moving):
+        raise InvalidInput(f"nothing in this endpoint depends on {test.relabel}")
+    if any(isinstance(endpoint.steps[i], Join) for i in reading):
+        raise InvalidInput(f"a join cannot read {test.relabel}, which the null moves")
+    once = min(reading, default=len(endpoint.steps))
+    sheet = run_steps(context.source(endpoint), endpoint, range(once), context)
+
+    label, entity = sheet.keys([test.relabel])[0], sheet.keys([test.entity])[0]
+    entities = codes(sheet.complete(entity))
+    for column in (label, *sheet.keys(test.within)):
+        if not is_constant(sheet.complete(column), entities):
+            raise InvalidInput(f"{column} varies within one {entity}")
+    each = sheet.frame[first_rows(entities)]
+    labels = codes(each[label])
+    draws = Relabellings(labels, group_ids(each, sheet.keys(test.within)), test.resamples, stream)
+    levels = each[label].gather(first_rows(labels))
+    places = {
+        moved: _places(sheet, moved, by, each, label, entity)
+        for moved, by in context.moving.items()
+    }
+
+    null, rows = [], len(sheet.frame)
+    for batch in _rebatched(draws, max(_ROWS_AT_ONCE // rows, 1)):
+        quiet = replace(context, apart=(_DRAW, *context.apart), excluded={}, comparisons=[])
+        copies = sheet.frame[np.tile(np.arange(rows), len(batch))].with_columns(
+            pl.Series(_DRAW, np.repeat(np.arange(len(batch)), rows)),
+            *(levels.gather(batch[:, at].ravel()).alias(moved) for moved, at in places.items()),
+        )
+        copied = replace(sheet, frame=copies, planned=sheet.planned | {_DRAW})
+        units = run_steps(copied, endpoint, range(once, len(endpoint.steps)), quiet)
+        values = _statistics(units, endpoint, curve, units.keys(quiet.apart))
+        if len(values) != len(batch) * len(curve.samples):
+            raise Undefined("some relabellings leave no rows")
+        null.append(values.reshape(len(batch), -1))
+    return np.vstack(null).T, draws.exact
+
+
+def _reads(step: Step, labels: dict[str, str]) -> bool:
+    """Whether a step names one of the labels. Mistaking a level for a name only costs time."""
+
+    def names(value: Any) -> Iterator[str]:
+        if isinstance(value, str):
+            yield value
+        elif isinstance(value, dict | list):
+            for part in (*value, *(value.values() if isinstance(value, dict) else ())):
+                yield from names(part)
+
+    return any(meanings(name, labels) for name in names(step.dump()))
+
+
+def _places(sheet: Sheet, moved: str, by: str, each: pl.DataFrame, label: str, entity: str) -> Ints:
+    """For each row, the entity whose label the column `moved` shows."""
+    known = {value: place for place, value in enumerate(each[entity])}
+    places = np.array([known.get(value, -1) for value in sheet.frame[sheet.column(by)]])
+    shown = sheet.frame[sheet.column(moved)]
+    if places.min() < 0 or each[label].gather(places).to_list() != shown.to_list():
+        raise InvalidInput(f"{moved} of {by} is not {label} of {entity}")
+    return places
+
+
+def _rebatched(draws: Relabellings, size: int) -> Iterator[Codes]:
+    for batch in draws:
+        yield from np.array_split(batch, -(-len(batch) // size))
+
+
+def _statistics(units: Sheet, endpoint: Endpoint, curve: Curve, apart: list[str]) -> Floats:
+    if endpoint.statistic.method in ("mean", "share") and not endpoint.cluster:
+        return group_means(units.numbers(), group_ids(units.frame, apart))
+    ordered = replace(units, frame=units.frame.sort([_DRAW, *curve.keys]))
+    return np.array([draw_sample(p, endpoint).statistic.estimate() for p in split(ordered, apart)])

@@ -1,0 +1,123 @@
+"""From numbers to verdicts."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from lawful_prereg.endpoints.context import Context
+from lawful_prereg.endpoints.evaluate import Evaluation, Point, evaluate, select, unit_values
+from lawful_prereg.errors import InvalidInput, Refused
+from lawful_prereg.spec.endpoints import Endpoint, EndpointSet, Rule
+from lawful_prereg.spec.lock import Lock
+from lawful_prereg.stats import METHODS
+from lawful_prereg.stats.multiplicity import adjust
+
+Json = dict[str, Any]
+_NO_NUMBERS: Json = dict.fromkeys(("estimate", "lower", "upper", "p", "units"))
+
+
+def judge(lock: Lock, load: Callable[[str], pl.DataFrame]) -> Json:
+    """Every endpoint, rule and selection of a lock, and its verdict.
+
+    What the data leaves undefined (a zero divisor, an emptied group) is `void`, with the cause.
+    """
+    if unknown := [name for name, number in lock.methods.items() if METHODS.get(name) != number]:
+        raise Refused(f"this release lacks the lock's version of {unknown[0]}; upgrade it")
+    spec = lock.endpoints
+    done: dict[str, Evaluation] = {}
+    selections: Json = {}
+    errors: dict[str, str] = {}
+    for item in spec.pipelines:
+        context = Context(lock.tables, load, lock.carried[item.id])
+        try:
+            if isinstance(item, Endpoint):
+                done[item.id] = evaluate(item, context, lock.protocol.seed)
+            else:
+                selections[item.id] = select(item, context)
+        except InvalidInput as error:
+            errors[item.id] = str(error)
+    adjust_families(spec, done)
+    endpoints = {
+        e.id: {"role": e.role}
+        | (_result(e, done[e.id]) if e.id in done else _NO_NUMBERS | _void(errors[e.id]))
+        for e in sorted(spec.items, key=lambda endpoint: endpoint.id)
+    }
+    selections |= {
+        s.id: {"chosen": None, "error": errors[s.id]} for s in spec.selections if s.id in errors
+    }
+    verdicts = {name: result["verdict"] for name, result in endpoints.items()}
+    valid = all(verdicts[e.id] == "pass" for e in spec.items if e.role == "validity")
+    for rule in spec.rules:
+        verdicts[rule.id] = _combine(rule, verdicts) if valid else "void"
+    primaries = [verdicts[e.id] for e in spec.items if e.role == "primary"] or ["descriptive"]
+    return {
+        "verdict": _first(primaries, "fail", "void", "descriptive", "pass") if valid else "void",
+        "endpoints": endpoints,
+        "rules": {rule.id: verdicts[rule.id] for rule in spec.rules},
+        "selections": dict(sorted(selections.items())),
+    }
+
+
+def adjust_families(spec: EndpointSet, done: dict[str, Evaluation], best: bool = False) -> None:
+    """Set each point's adjusted p: of the p found or, with `best`, of the least attainable."""
+    for family in spec.families:
+        points = [point for name in family.endpoints if name in done for point in done[name].judged]
+        p = [t.smallest if best else t.p for point in points if (t := point.tested)]
+        lost = [1.0 for name in family.endpoints if name not in done]  # These still count.
+        for point, adjusted in zip(points, adjust(np.array(p + lost), family.method), strict=False):
+            point.p_adjusted = float(adjusted)
+
+
+def _void(error: str) -> Json:
+    return {"verdict": "void", "error": error}
+
+
+def _first(verdicts: Iterable[str], *precedence: str) -> str:
+    return min(verdicts, key=precedence.index)
+
+
+def _combine(rule: Rule, verdicts: dict[str, str]) -> str:
+    order = ("fail", "void", "pass") if rule.all else ("pass", "void", "fail")
+    return _first((verdicts[name] for name in rule.all or rule.any or ()), *order)
+
+
+def _result(endpoint: Endpoint, evaluation: Evaluation) -> Json:
+    judged = [_numbers(endpoint, point) for point in evaluation.judged]
+    result = dict(judged[0])
+    if endpoint.over:
+        if endpoint.maximum:
+            result["best"] = evaluation.judged[0].level
+        else:  # The rule must hold at every point, so the largest p speaks for the curve.
+            result = _NO_NUMBERS | {"units": min(point["units"] for point in judged)}
+            result["p"] = max(point["p"] for point in judged) if endpoint.test else None
+            result["verdict"] = _first(
+                (p["verdict"] for p in judged), "fail", "descriptive", "pass"
+            )
+        unjudged = endpoint.model_copy(update={"pass_if": {}}) if endpoint.maximum else endpoint
+        result["curve"] = [{"at": p.level} | _numbers(unjudged, p) for p in evaluation.points]
+    if evaluation.excluded:
+        result["excluded_rows"] = evaluation.excluded
+    return result | {
+        "unit_values": unit_values(endpoint, evaluation.curve).to_dict(as_series=False)
+    }
+
+
+def _numbers(endpoint: Endpoint, point: Point) -> Json:
+    numbers = _NO_NUMBERS | {"estimate": point.estimate, "units": point.units}
+    if endpoint.cluster:
+        numbers["clusters"] = point.independent
+    if limits := point.limits:
+        numbers |= {"lower": limits.lower, "upper": limits.upper, "degenerate": limits.degenerate}
+        numbers["undefined_resamples"] = limits.undefined
+    if tested := point.tested:
+        numbers |= {"p": tested.p, "null_mean": tested.null_mean, "exact": tested.exact}
+        numbers |= {"draws": tested.draws, "monte_carlo_error": tested.monte_carlo_error}
+    if point.p_adjusted is not None:
+        numbers["p_adjusted"] = point.p_adjusted
+    if point.without is not None:
+        numbers["leave_out"] = point.without
+    judged = numbers | {"p": numbers.get("p_adjusted", numbers["p"])}
+    met = all(bounds.holds(judged[name]) for name, bounds in endpoint.pass_if.items())
+    return numbers | {"verdict": ("pass" if met else "fail") if endpoint.pass_if else "descriptive"}

@@ -1,0 +1,15 @@
+"""Arrays in, numbers out. Nothing here knows of studies, and nothing uses BLAS, whose sums can
+depend on the number of threads."""
+
+METHODS = {
+    "steps": 1,
+    "stream": 1,
+    "statistics": 1,
+    "bootstrap": 1,
+    "clopper_pearson": 1,
+    "sign_flip": 1,
+    "permutation": 1,
+    "multiplicity": 1,
+}
+"""A lock records these. A change to what a method returns for any input needs a new version, with
+the old one kept for the locks that name it."""

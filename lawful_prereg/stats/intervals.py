@@ -1,0 +1,207 @@
+"""Bootstrap and Clopper-Pearson intervals."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from lawful_prereg.stats.arrays import (
+    TIE,
+    Codes,
+    Floats,
+    Ints,
+    Undefined,
+    batches,
+    dense,
+    finite,
+    group_means,
+    magnitude,
+    per_group,
+)
+from lawful_prereg.stats.statistics import Statistic
+from lawful_prereg.stats.stream import Stream
+
+
+@dataclass(frozen=True)
+class Limits:
+    lower: float | None
+    upper: float | None
+    """None where the limit is unbounded, or the interval degenerate."""
+    degenerate: bool = False
+    """The resamples cannot show how much the estimate varies."""
+    undefined: int = 0
+    """Resamples on which the statistic has no value, which are left out."""
+    too_few: bool = False
+    """A stratum has one member, so that any data would be degenerate."""
+
+
+DEGENERATE = Limits(None, None, degenerate=True)
+TOO_FEW = Limits(None, None, degenerate=True, too_few=True)
+
+
+class Scheme:
+    """How units are resampled: whole clusters within strata, then perhaps the units of each."""
+
+    def __init__(
+        self, units: int, clusters: Ints | None = None, strata: Ints | None = None, stages: int = 1
+    ) -> None:
+        self.units, self.stages, self.clustered = units, stages, clusters is not None
+        self.clusters = np.arange(units) if clusters is None else clusters
+        layered = per_group(np.zeros(units, np.int64) if strata is None else strata, self.clusters)
+        if layered is None:
+            raise Undefined("a cluster lies in more than one stratum")
+        self.strata = dense(layered)
+        """Of each cluster."""
+        self.sizes = np.bincount(self.strata)
+        self.order = np.argsort(self.strata, kind="stable")
+        ends = np.cumsum(self.sizes).tolist()
+        self.spans = [slice(a, b) for a, b in zip([0, *ends], ends, strict=False)]
+        self._members, self._counts = (
+            self.clusters.argsort(kind="stable"),
+            np.bincount(self.clusters),
+        )
+
+    def draws(self, resamples: int, stream: Stream) -> Iterator[list[Codes]]:
+        """For each stratum, [its clusters, draws] places within its span of `order`."""
+        for count in batches(resamples, self.units if self.stages == 2 else len(self.order)):
+            yield [stream.below(size, (size, count)) for size in self.sizes.tolist()]
+
+    def inside(self, clusters: Ints, stream: Stream) -> tuple[Ints, Ints]:
+        """The second stage: units drawn within each drawn cluster, and that cluster's place."""
+        sizes = self._counts[clusters.ravel()]
+        owner = np.repeat(np.arange(len(sizes)), sizes)
+        starts = (np.cumsum(self._counts) - self._counts)[clusters.ravel()]
+        return self._members[starts[owner] + stream.below(sizes[owner], owner.shape)], owner
+
+    def counts(self, resamples: int, stream: Stream) -> Iterator[Codes]:
+        """[units, draws]: how often each unit is drawn, in integers that can hold twice the sum."""
+        narrow = np.int16 if len(self.order) * self._counts.max() < 1 << 14 else np.int64
+        for drawn in self.draws(resamples, stream):
+            count = drawn[0].shape[1]
+            if self.stages == 2:
+                pairs = zip(self.spans, drawn, strict=True)
+                units, owner = self.inside(np.vstack([self.order[s][d] for s, d in pairs]), stream)
+                cells = units * count + owner % count
+                yield np.bincount(cells, minlength=self.units * count).reshape(-1, count)
+                continue
+            tally = np.empty((len(self.order), count), dtype=narrow)
+            for span, cells in zip(self.spans, drawn, strict=True):
+                cells *= count
+                cells += np.arange(count, dtype=cells.dtype)
+                tally[self.order[span]] = np.bincount(cells.ravel(), minlength=cells.size).reshape(
+                    cells.shape
+                )
+            yield tally[self.clusters] if self.clustered else tally
+
+
+def percentile_bootstrap(
+    statistic: Statistic, scheme: Scheme, level: float, resamples: int, stream: Stream
+) -> Limits:
+    if scheme.sizes.min() < 2:
+        return TOO_FEW
+
+    def lane(draws: int, stream: Stream) -> list[Floats]:
+        with np.errstate(all="ignore"):
+            return [statistic.weighted(counts) for counts in scheme.counts(draws, stream)]
+
+    values = np.concatenate(stream.in_lanes(resamples, scheme.units, lane))
+    defined = values[np.isfinite(values)]
+    if 2 * len(defined) < resamples:
+        return DEGENERATE
+    return _limits(*_quantiles(defined, level), statistic.scale, resamples - len(defined))
+
+
+def mean_bootstrap(
+    values: Floats,
+    sides: Ints | None,
+    scheme: Scheme,
+    level: float,
+    resamples: int,
+    stream: Stream,
+    studentized: bool,
+) -> Limits:
+    """For the mean of cluster means or, with each cluster's side (0 or 1), the difference of two.
+
+    Either is Σ weight × mean over the strata, with variance Σ weight² × variance / size.
+    A studentized resample with no variance counts as ±∞.
+    """
+    if scheme.sizes.min() < 2:
+        return TOO_FEW
+    if not (scale := magnitude(finite(values))):
+        return DEGENERATE
+    weights = scheme.sizes / scheme.sizes.sum()
+    if sides is not None:
+        side = sides[scheme.order[[span.start for span in scheme.spans]]]
+        weights = scheme.sizes * (2 * side - 1) / np.bincount(sides)[side]
+    centres = group_means(group_means(values / scale, scheme.clusters), scheme.strata)
+    centred = values / scale - centres[scheme.strata[scheme.clusters]]
+    means = group_means(centred, scheme.clusters)[scheme.order]
+
+    def moments(samples: list[Floats]) -> tuple[Floats, Floats]:
+        shift, variance = np.zeros((2, samples[0].shape[1]))
+        for sample, weight in zip(samples, weights, strict=True):
+            size, mean = len(sample), sample.sum(axis=0) / len(sample)
+            shift += weight * mean
+            if studentized:
+                square = np.einsum("ud,ud->d", sample, sample) / size
+                spread = square - mean**2
+                variance += np.where(spread > TIE * square, spread, 0) * weight**2 / (size - 1)
+        return shift, np.sqrt(variance)
+
+    def sample(span: slice, drawn: Codes, stream: Stream) -> Floats:
+        if scheme.stages == 1:
+            return means[span].take(drawn, mode="clip")
+        units, owner = scheme.inside(scheme.order[span][drawn], stream)
+        return group_means(centred[units], owner).reshape(drawn.shape)
+
+    def lane(draws: int, stream: Stream) -> list[tuple[Floats, Floats]]:
+        return [
+            moments([sample(*pair, stream) for pair in zip(scheme.spans, drawn, strict=True)])
+            for drawn in scheme.draws(draws, stream)
+        ]
+
+    found = stream.in_lanes(resamples, scheme.units, lane)
+    shifts, errors = (np.concatenate(part) for part in zip(*found, strict=True))
+    if studentized:
+        error = float(moments([means[span, None] for span in scheme.spans])[1][0])
+        if error <= TIE:
+            return DEGENERATE
+        with np.errstate(divide="ignore", invalid="ignore"):
+            pivots = np.where((errors == 0) & (np.abs(shifts) <= TIE), 0, shifts / errors)
+        high, low = (-quantile * error for quantile in _quantiles(pivots, level))
+    else:
+        low, high = _quantiles(shifts, level)
+    estimate = float((weights * centres).sum())
+    return _limits((estimate + low) * scale, (estimate + high) * scale, scale)
+
+
+def clopper_pearson(hits: int, trials: int, level: float) -> Limits:
+    from scipy.special import betaincinv
+
+    tail = (1 - level) / 2
+    return Limits(
+        float(betaincinv(hits, trials - hits + 1, tail)) if hits else 0.0,
+        float(betaincinv(hits + 1, trials - hits, 1 - tail)) if hits < trials else 1.0,
+    )
+
+
+def _quantiles(values: Floats, level: float) -> tuple[float, float]:
+    """Both tails by linear interpolation; one that touches an infinity is that infinity."""
+    ordered = np.sort(values)
+
+    def at(share: float) -> float:
+        place = share * (len(ordered) - 1)
+        low, high = float(ordered[math.floor(place)]), float(ordered[math.ceil(place)])
+        if math.isinf(low) or math.isinf(high):
+            return low if math.isinf(low) else high
+        return low + (high - low) * (place % 1)
+
+    return at((1 - level) / 2), at((1 + level) / 2)
+
+
+def _limits(lower: float, upper: float, scale: float, undefined: int = 0) -> Limits:
+    if upper - lower <= TIE * scale:
+        return DEGENERATE
+    low, high = (limit if math.isfinite(limit) else None for limit in (lower, upper))
+    return Limits(low, high, undefined=undefined)

@@ -1,0 +1,62 @@
+"""Random draws built on raw PCG64 output, which NumPy promises to keep; its distributions may
+change between releases."""
+
+import hashlib
+import json
+import math
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lawful_prereg.stats.arrays import Codes, Floats, Ints
+
+T = TypeVar("T")
+
+
+class Stream:
+    def __init__(self, *name: str | int) -> None:
+        """The stream that belongs to a name, such as (study seed, endpoint, purpose)."""
+        digest = hashlib.sha256(json.dumps(name).encode()).digest()
+        self._name, self._bits = name, np.random.PCG64(int.from_bytes(digest, "big"))
+
+    def in_lanes(self, draws: int, size: int, work: Callable[[int, "Stream"], list[T]]) -> list[T]:
+        """Share out `work(draws, stream)` over threads. The lanes and their streams follow from
+        the size of the job alone, so the result is the same on any number of cores."""
+        lanes = min(max(draws * size >> 21, 1), 8)
+        shares = [(draws + lane) // lanes for lane in range(lanes)]
+        streams = [Stream(*self._name, lane) for lane in range(lanes)]
+        if lanes == 1:
+            return work(draws, streams[0])
+        with ThreadPoolExecutor(min(lanes, os.cpu_count() or 1)) as pool:
+            return [item for lane in pool.map(work, shares, streams) for item in lane]
+
+    def words(self, shape: tuple[int, ...], size: int) -> NDArray[np.unsignedinteger]:
+        """Uniform unsigned integers of `size` bytes."""
+        count = math.prod(shape)
+        raw = self._bits.random_raw(-(-count * size // 8)).astype("<u8", copy=False)
+        return raw.view(f"<u{size}")[:count].reshape(shape)
+
+    def below(self, limit: int | Ints, shape: tuple[int, ...]) -> Codes:
+        """Integers in [0, limit), as the high half of word × limit. Small limits take 16-bit words
+        and Lemire's rejection, and others 32-bit words. Each chance is right to 2**-32."""
+        if not isinstance(limit, int) or limit > 1 << 11:
+            return (self.words(shape, 4).astype(np.int64) * limit) >> 32
+        scaled = self.words(shape, 2).astype(np.int32).ravel()
+        scaled *= limit
+        rejected = np.flatnonzero(scaled.astype(np.uint16) < (1 << 16) % limit)
+        scaled >>= 16
+        scaled[rejected] = self.below(np.array(limit), rejected.shape)
+        return scaled.reshape(shape)
+
+    def uniform(self, count: int) -> Floats:
+        """In the open interval (0, 1)."""
+        return ((self.words((count,), 8) >> 12).astype(np.float64) + 0.5) * 2.0**-52
+
+    def normal(self, count: int) -> Floats:
+        """By the Box-Muller transform."""
+        radius, turn = self.uniform(2 * count).reshape(2, count)
+        return np.asarray(np.sqrt(-2 * np.log(radius)) * np.cos(2 * np.pi * turn))

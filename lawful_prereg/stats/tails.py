@@ -1,0 +1,70 @@
+"""From a null distribution to a p-value."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from lawful_prereg.stats.arrays import TIE, Floats, finite
+
+Alternative = Literal["greater", "less", "two_sided"]
+
+
+@dataclass(frozen=True)
+class Tested:
+    p: float
+    null_mean: float
+    exact: bool
+    draws: int | None
+    """The size of the null that was enumerated or sampled; None where a formula gives p."""
+    smallest: float
+    """The least p that any data could give."""
+    best: int = 0
+    """Of several points tested by their maximum, the one that reached it."""
+
+    @property
+    def monte_carlo_error(self) -> float:
+        return (
+            0.0 if self.exact or not self.draws else math.sqrt(self.p * (1 - self.p) / self.draws)
+        )
+
+
+def tail(
+    observed: Floats,
+    null: Floats,
+    alternative: Alternative,
+    exact: bool,
+    scale: float,
+    centre: float | None = 0.0,
+    mirrored: bool = False,
+) -> Tested:
+    """Test the most extreme of the observed points against each draw's most extreme.
+
+    `null` is [points, draws]. The tail is inclusive. An enumerated null holds the observed
+    assignment and gives b / N; a sampled one gives (b + 1) / (B + 1). `mirrored` says that every
+    assignment has one with the opposite effect.
+    """
+    finite(observed, "the statistic")
+    finite(null, "the statistic of a draw from the null")
+    draws = null.shape[1]
+    middle = np.full(len(null), centre)
+    if centre is None:
+        middle = null.mean(axis=1) if exact else (null.sum(axis=1) + observed) / (draws + 1)
+
+    def extremity(values: Floats) -> Floats:
+        if alternative == "two_sided":
+            return np.asarray(np.abs(values - middle[:, None]))
+        return values if alternative == "greater" else -values
+
+    reached, scores = extremity(observed[:, None])[:, 0], extremity(null)
+    best = int(np.argmax(reached >= reached.max() - TIE * scale))
+    if len(null) > 1:
+        null = np.take_along_axis(null, scores.argmax(axis=0)[None], axis=0)
+    beyond = int(np.count_nonzero(scores.max(axis=0) >= reached.max() - TIE * scale))
+    mean = float(null.mean())
+    mean = 0.0 if abs(mean) <= TIE * scale else mean
+    if exact:
+        least = min(2 if mirrored and alternative == "two_sided" else 1, draws)
+        return Tested(beyond / draws, mean, True, draws, least / draws, best)
+    return Tested((beyond + 1) / (draws + 1), mean, False, draws, 1 / (draws + 1), best)

@@ -1,0 +1,3 @@
+from lawful_prereg.cli import main
+
+main(prog_name="lawful")

@@ -1,0 +1,78 @@
+"""Whether a lock says what the files inside it say. Reviewers read those; code obeys the lock."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from lawful_prereg.errors import InvalidInput
+from lawful_prereg.seal.canonical import differences, digest_json
+from lawful_prereg.seal.history import History
+from lawful_prereg.seal.pins import lock_changes
+from lawful_prereg.spec.base import parse
+from lawful_prereg.spec.ledger import Amend
+from lawful_prereg.spec.lock import Lock
+from lawful_prereg.spec.prompts import PromptsManifest
+
+
+def inconsistencies(history: History) -> Iterator[str]:
+    for lock in history.locks:
+        name = history.paths.name(history.paths.lock(lock.version))
+        try:
+            yield from (f"{name}: {problem}" for problem in _within(lock))
+        except (InvalidInput, KeyError, TypeError):
+            yield f"{name}: its sources are not those of a study"
+    for entry in history.ledger.entries:
+        if isinstance(amend := entry.body, Amend):
+            before, after = history.locks[amend.version - 2 : amend.version]
+            if amend.changes != lock_changes(before, after):
+                ledger = history.paths.name(history.paths.ledger)
+                yield f"{ledger}: line {entry.seq + 1} misstates what the amendment changed"
+
+
+def _within(lock: Lock) -> Iterator[str]:
+    for name, source in lock.sources.items():
+        if digest_json(source.content) != source.digest:
+            yield f"its copy of {name} does not match its digest"
+    listed = lock.protocol.manifests
+
+    def gathered(paths: list[str], key: str) -> list[Any]:
+        return [item for path in paths for item in lock.sources[path].content.get(key, [])]
+
+    recipes = {recipe["id"]: recipe for recipe in gathered(listed.directions, "items")}
+    manifests = [parse(PromptsManifest, lock.sources[p].content, p) for p in listed.prompts]
+    pairs = {
+        "protocol": (lock.sources[f"protocols/{lock.study}.json"].content, lock.protocol.dump()),
+        "endpoints": (
+            {key: gathered(listed.endpoints, key) for key in lock.endpoints.dump()},
+            lock.endpoints.dump(),
+        ),
+        "directions": (
+            [recipes[r.id] for r in lock.directions],
+            [r.dump() for r in lock.directions],
+        ),
+    }
+    for part, (written, resolved) in pairs.items():
+        for line in differences(_as_far_as(written, written), _as_far_as(written, resolved)):
+            yield f"its {part} differ from their source: {line}"
+    if [item for manifest in manifests for item in manifest.expand()] != lock.prompts:
+        yield "its prompts differ from their source"
+    entities = {"prompt": {item.id: item.labels for item in lock.prompts}}
+    entities["direction"] = {m: r.labels for r in lock.directions for m in r.members()}
+    for name, table in lock.tables.items():
+        for axis in table.axes if table.model else []:
+            for column, values in axis.labels.items():
+                key, _, label = column.partition(".")
+                known = entities.get(key, entities["prompt"])
+                if values != [known[level].get(label) for level in axis.keys[key]]:
+                    yield f"the labels {column} of {name} differ from their source"
+
+
+def _as_far_as(written: Any, resolved: Any) -> Any:
+    """`resolved` without the fields that the user left to their defaults."""
+    if isinstance(written, dict) and isinstance(resolved, dict):
+        keys = [k for k, v in written.items() if k != "$schema" and v is not None]
+        return {
+            k: _as_far_as(written[k], resolved.get(k, resolved.get(k.rstrip("_")))) for k in keys
+        }
+    if isinstance(written, list) and isinstance(resolved, list) and len(written) == len(resolved):
+        return list(map(_as_far_as, written, resolved))
+    return resolved

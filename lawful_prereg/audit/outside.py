@@ -1,0 +1,79 @@
+"""How far the reader need trust the author: published heads, signatures and timestamps."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from lawful_prereg.audit.findings import Audit
+from lawful_prereg.seal import proofs
+from lawful_prereg.seal.history import History
+from lawful_prereg.spec import ledger
+
+LEVELS = ("self-attested", "signed", "timestamped")
+
+
+@dataclass(frozen=True)
+class Trust:
+    """What the reader brings."""
+
+    signers: Path | None = None
+    roots: Path | None = None
+
+
+def check_head(history: History, head: str, audit: Audit) -> None:
+    entries = history.ledger.entries
+    if (entry := history.ledger.find(head)) is None:
+        audit.broken.append(
+            f"{history.paths.name(history.paths.ledger)}: has no entry {head}; it was rolled back "
+            "or rewritten since that head was published"
+        )
+    elif later := sorted({e.body.event for e in entries[entry.seq + 1 :]}):
+        audit.notes.append(
+            f"the given head is in the ledger, and after it come: {', '.join(later)}"
+        )
+
+
+def check_proofs(history: History, trust: Trust, audit: Audit) -> None:
+    """A proof vouches for the freeze if it was added before any start, and for the records if its
+    subject comes after they were all sealed."""
+    entries, checked = history.ledger.entries, []
+    begun = (e.seq for e in entries if isinstance(e.body, ledger.Start | ledger.Attach))
+    first_start = next(begun, len(entries))
+    locked = next(
+        e.seq
+        for e in entries
+        if isinstance(e.body, ledger.Locking) and e.body.version == history.governing.version
+    )
+    levels = {"freeze": 0, "records": 0}
+    for entry in entries:
+        if not isinstance(proof := entry.body, ledger.Proof):
+            continue
+        path, subject = history.paths.proofs / proof.file, history.ledger.find(proof.subject)
+        trusted = trust.signers if proof.method == "signature" else trust.roots
+        verify = proofs.signer_of if proof.method == "signature" else proofs.time_of
+        says = verify(proof.subject, path, trusted) if trusted and subject else None
+        covers = {
+            "freeze": subject and locked <= subject.seq and entry.seq < first_start,
+            "records": subject
+            and not history.unsealed()
+            and subject.seq >= history.last_result.seq,
+        }
+        for part in levels:
+            if says and covers[part]:
+                levels[part] = max(levels[part], 1 if proof.method == "signature" else 2)
+        checked.append(
+            {"file": history.paths.name(path), "method": proof.method, "subject": proof.subject}
+            | {"covers": [part for part in covers if covers[part]], "checked": bool(trusted)}
+            | {"verified": says and str(says)}
+        )
+    vouched = {(found["method"], found["subject"]) for found in checked if found["verified"]}
+    for found in checked:
+        option = "--signers" if found["method"] == "signature" else "--roots"
+        if not found["checked"]:
+            audit.notes.append(f"{found['file']} counts only when checked against your {option}")
+        elif (found["method"], found["subject"]) not in vouched:
+            audit.broken.append(f"{found['file']}: does not verify against your {option}")
+    audit.facts |= {
+        "level": LEVELS[max(levels.values())],
+        "levels": {part: LEVELS[level] for part, level in levels.items()},
+        "proofs": checked,
+    }

@@ -1,0 +1,104 @@
+"""The audit of one study, and of those that it builds on."""
+
+from lawful_prereg.audit.chronology import check_exposure, timeline
+from lawful_prereg.audit.consistency import inconsistencies
+from lawful_prereg.audit.findings import Audit
+from lawful_prereg.audit.outside import Trust, check_head, check_proofs
+from lawful_prereg.audit.trace import trace
+from lawful_prereg.checks.leakage import inspect_leakage
+from lawful_prereg.endpoints.analysis import build_results, selection_outcome
+from lawful_prereg.endpoints.outputs import RESULTS, compare_analysis
+from lawful_prereg.errors import InvalidInput, Refused
+from lawful_prereg.seal.history import History
+from lawful_prereg.seal.layout import StudyPaths
+from lawful_prereg.seal.pins import draft_changes
+from lawful_prereg.spec.lock import Link
+
+_SHOWN = ("title", "verdict", "confirmatory", "evidence", "waivers")
+
+
+class Auditor:
+    """Audits each study once, however many others link to it."""
+
+    def __init__(self, trust: Trust) -> None:
+        self.trust = trust
+        self.done: dict[str, Audit] = {}
+
+    def audit(self, paths: StudyPaths, head: str | None = None) -> Audit:
+        if paths.study not in self.done:
+            audit = self.done[paths.study] = Audit(paths.study)
+            try:
+                self._examine(History(paths), head, audit)
+            except Refused as error:
+                audit.broken += error.problems
+        return self.done[paths.study]
+
+    def _examine(self, history: History, head: str | None, audit: Audit) -> None:
+        paths, lock = history.paths, history.governing
+        audit.facts |= {"state": history.state, "head": history.ledger.head}
+        audit.facts["chronology"] = timeline(history)
+        if head:
+            check_head(history, head, audit)
+        audit.broken += [*history.altered(), *draft_changes(paths, history.lock)]
+        audit.broken += inconsistencies(history)
+        left, foreign = history.uncommitted()
+        audit.broken += history.extra(foreign)
+        torn = [f"{paths.name(paths.ledger)}: ends in part of a line"] * history.ledger.torn
+        if not history.unsealed():
+            audit.broken += history.extra(left) + torn
+        else:
+            audit.notes.append(f"not sealed yet: {', '.join(history.unsealed())}")
+            audit.notes += ["a writer was interrupted; the next recovers"] * bool(left or torn)
+            if paths.analysis.exists():
+                audit.broken.append(self._premature(history))
+        if audit.broken:
+            return
+        for link in dict.fromkeys(link for each in history.locks for link in each.links):
+            self._follow(history, link, audit)
+        leakage, audit.facts["overlap"] = inspect_leakage(lock)
+        recorded = {finding.check for finding in leakage}
+        audit.findings += [f for f in lock.findings if f.check not in recorded] + leakage
+        check_exposure(history, audit)
+        check_proofs(history, self.trust, audit)
+        if not history.unsealed():
+            results = build_results(history)
+            if paths.analysis.exists():
+                audit.broken += compare_analysis(paths, results)
+            else:
+                audit.notes.append("no analysis is stored; the verdict here is rebuilt")
+            audit.facts |= {name: results[name] for name in _SHOWN}
+            audit.facts["trace"] = trace(history, list(results["endpoints"]))
+
+    @staticmethod
+    def _premature(history: History) -> str:
+        paths = history.paths
+        return (
+            f"{paths.name(paths.analysis / RESULTS)}: stands though {paths.name(paths.ledger)} has "
+            "not sealed the records; the ledger was cut short, or the study must be run again"
+        )
+
+    def _follow(self, history: History, link: Link, audit: Audit) -> None:
+        paths = StudyPaths(history.paths.root, link.study)
+        ledger = paths.name(paths.ledger)
+        if not paths.frozen.exists():
+            audit.broken.append(f"{ledger}: is missing, and {audit.study} builds on it")
+            return
+        if broken := self.audit(paths).broken:
+            audit.broken += broken
+            return
+        earlier = History(paths)
+        if earlier.ledger.find(link.head) is None:
+            audit.broken.append(f"{ledger}: lacks the entry {link.head}, which {audit.study} cites")
+        elif link.file and paths.root / link.file not in earlier.committed():
+            audit.broken.append(f"{link.file}: is not among the records that {ledger} commits")
+        elif link.selection:
+            try:
+                chosen = selection_outcome(earlier, link.selection)
+            except InvalidInput:
+                chosen = None
+            if chosen != link.chosen:
+                audit.broken.append(
+                    f"{history.paths.name(history.paths.frozen)}: says that {link.selection} of "
+                    f"{link.study} chose {link.chosen}, but its records give {chosen}"
+                )
+        audit.notes.append(f"builds on {link.file or link.selection} of {link.study}")

@@ -1,0 +1,39 @@
+"""Where each reported number comes from."""
+
+from typing import Any
+
+from lawful_prereg.seal.history import History
+from lawful_prereg.spec import ledger
+from lawful_prereg.spec.lock import Lock
+
+
+def trace(history: History, endpoints: list[str]) -> dict[str, Any]:
+    """For each endpoint: its lock and, for each measurement that it reads, the rows' origin."""
+    deciding = [history.governing, *reversed(history.locks)]
+    traced = {}
+    for name in endpoints:
+        lock, endpoint = next((k, e) for k in deciding for e in k.endpoints.items if e.id == name)
+        traced[name] = {
+            "lock": history.digests[lock.version - 1],
+            "methods": lock.methods,
+            "measurements": {m: _origin(history, lock, m) for m in sorted(endpoint.measurements())},
+            "links": [link.dump() for link in lock.links],
+        }
+    return traced
+
+
+def _origin(history: History, lock: Lock, measurement: str) -> dict[str, Any]:
+    table, progress = lock.tables[measurement], history.progress(measurement, lock)
+    model = lock.models.get(table.model or "")
+    parts = [part for part in progress.files.values() if isinstance(part, ledger.Part)]
+    checks = [part.self_check for part in parts if part.self_check is not None]
+    return {
+        "records": history.paths.name(progress.folder),
+        "rows": table.rows,
+        "files": {name: part.content for name, part in progress.files.items()},
+        "binding": lock.attempts[measurement].binding,
+        "provenance": table.provenance,
+        "model": model and {"id": model.id, "commit": model.commit, "weights": model.weights},
+        "environments": progress.environments,
+        "self_check": max(checks, default=None),
+    }

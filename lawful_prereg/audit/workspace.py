@@ -1,0 +1,35 @@
+"""The audit of a whole workspace."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from lawful_prereg.audit.outside import Trust
+from lawful_prereg.audit.study import Auditor
+from lawful_prereg.errors import InvalidInput, show
+from lawful_prereg.seal.layout import StudyPaths, files_under, frozen_studies
+from lawful_prereg.spec.base import NAME
+
+
+def audit_workspace(
+    root: Path, study: str | None, head: str | None, signers: Path | None, roots: Path | None
+) -> dict[str, Any]:
+    for file in (signers, roots):
+        if file and not file.is_file():
+            raise InvalidInput(f"there is no file {file}")
+    # Records or results that have lost their ledger are audited too, and fail.
+    outputs = [*root.glob("records/*/"), *(p.parent for p in root.glob("analysis/*/results.json"))]
+    orphans = {p.name for p in outputs if re.fullmatch(NAME, p.name) and files_under(p)}
+    studies = [study] if study else sorted({*frozen_studies(root), *orphans})
+    if not studies:
+        raise InvalidInput("this workspace has no frozen study")
+    if head is not None:
+        if not re.fullmatch(r"(sha256:)?[0-9a-f]{64}", head := head.strip().lower()):
+            raise InvalidInput(f"head: {show(head)} is not a whole SHA-256 digest")
+        if len(studies) > 1:
+            raise InvalidInput("head: name the study that it belongs to")
+        head = "sha256:" + head.removeprefix("sha256:")
+    auditor = Auditor(Trust(signers, roots))
+    audits = [auditor.audit(StudyPaths(root, name), head) for name in studies]
+    codes = [audit.exit_code for audit in audits if audit.exit_code]
+    return {"exit_code": min(codes, default=0), "studies": [audit.dump() for audit in audits]}

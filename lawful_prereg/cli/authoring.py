@@ -1,0 +1,124 @@
+"""The commands that take a study from a draft to sealed records."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+import lawful_prereg
+from lawful_prereg.cli import show_plan, show_results
+from lawful_prereg.cli.base import (
+    FILE,
+    Json,
+    command,
+    device_option,
+    folder,
+    progress_bars,
+    study_argument,
+    workspace,
+)
+from lawful_prereg.errors import InvalidInput
+
+
+@command(lambda done: [f"Workspace: {done['workspace']}"])
+@click.argument("directory", type=FILE, default=".")
+def init(directory: Path) -> Json:
+    """Make a workspace, here or in DIRECTORY."""
+    return {"workspace": str(lawful_prereg.Workspace.init(folder() / directory).root)}
+
+
+@command(lambda done: [*show_results.results(done), "", f"Workspace: {done['workspace']}"])
+@click.argument("directory", type=FILE, required=False)
+def demo(directory: Path | None) -> Json:
+    """Take the example from draft to verdict, in a fresh workspace."""
+    with progress_bars() as progress:
+        return lawful_prereg.Workspace.demo(directory, progress)
+
+
+@command(lambda schema: json.dumps(schema, indent=2).splitlines())
+@click.argument("kind", required=False)
+def schema(kind: str | None) -> Json:
+    """Print the JSON Schema of a protocol or a manifest.
+
+    KIND is protocol, prompts, layers, directions or endpoints; without it, the schema fits all.
+    """
+    return lawful_prereg.Workspace.schema(kind)
+
+
+@command(show_plan.imported, "import")
+@click.argument("file", type=FILE)
+@click.option("--name", required=True, help="Write manifests/NAME.prompts.json.")
+@click.option("--text", required=True, metavar="COL", help="The column that holds the prompt.")
+@click.option("--id", metavar="COL", help="By default the column `id`, or else the row's number.")
+@click.option("--render", type=click.Choice(["plain", "chat"]), default="plain", show_default=True)
+@click.option("--where", multiple=True, metavar="COL=VALUE", help="Keep only these rows.")
+@click.option("--items", metavar="PATH", help="In JSON, the list to read, such as families.cases.")
+@click.option("--positive", metavar="COL", help="Each prompt's positive answer.")
+@click.option("--negative", metavar="COL", help="Each prompt's negative answer.")
+@click.option("--tracked", metavar="COL", help="Each prompt's tracked terms.")
+@click.option("--force", is_flag=True, help="Replace the manifest if it exists.")
+def import_(file: Path, where: tuple[str, ...], **options: Any) -> Json:
+    """Make a prompts manifest from CSV, TSV, JSON, JSONL or Parquet."""
+    filters = dict(entry.split("=", 1) for entry in where if "=" in entry)
+    if len(filters) < len(where):
+        raise InvalidInput("--where: give COL=VALUE, once for each column")
+    return workspace().import_prompts(file, where=filters, **options)
+
+
+@command(show_plan.checked)
+@study_argument()
+def check(study: str) -> Json:
+    """Show all that freeze would refuse, or else the plan. Writes nothing."""
+    return workspace().check(study)
+
+
+@command(show_plan.frozen)
+@study_argument()
+def freeze(study: str) -> Json:
+    """Write the lock and open the ledger."""
+    return workspace().freeze(study)
+
+
+@command(show_plan.amended)
+@study_argument()
+@click.option("--reason", required=True, help="Why. It is shown with the results.")
+def amend(study: str, reason: str) -> Json:
+    """Freeze the edited draft as the next version."""
+    return workspace().amend(study, reason)
+
+
+@command(show_plan.ran)
+@study_argument()
+@device_option
+def run(study: str, device: str | None) -> Json:
+    """Pass the gate, execute or resume, and seal the records."""
+    with progress_bars() as progress:
+        return workspace().run(study, device=device, progress=progress)
+
+
+@command(show_plan.attached)
+@study_argument()
+@click.argument("measurement")
+@click.argument("file", type=FILE)
+def attach(study: str, measurement: str, file: Path) -> Json:
+    """Store a table gathered elsewhere, once."""
+    return workspace().attach(study, measurement, file)
+
+
+@command(show_plan.proved)
+@study_argument()
+@click.option(
+    "--key", type=FILE, required=True, help="An SSH private key, or an agent's public one."
+)
+def sign(study: str, key: Path) -> Json:
+    """Sign the latest freeze, amendment or seal."""
+    return workspace().sign(study, key)
+
+
+@command(show_plan.proved)
+@study_argument()
+@click.option("--authority", required=True, metavar="URL", help="An RFC 3161 service.")
+def timestamp(study: str, authority: str) -> Json:
+    """Have an authority date the latest freeze, amendment or seal."""
+    return workspace().timestamp(study, authority)

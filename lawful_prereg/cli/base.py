@@ -1,0 +1,131 @@
+"""What all commands share: the workspace, `--json`, progress, and how failures end."""
+
+import functools
+import json
+import re
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import lawful_prereg
+from lawful_prereg.errors import LawfulError
+
+if TYPE_CHECKING:
+    from lawful_prereg import Workspace
+
+Json = dict[str, Any]
+FILE = click.Path(path_type=Path)
+_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.option(
+    "-C", "folder", type=FILE, default=".", help="Use the workspace that holds this folder."
+)
+@click.version_option(lawful_prereg.__version__, prog_name="lawful")
+def main(folder: Path) -> None:
+    """Freeze, run, rebuild and audit preregistered interpretability studies.
+
+    Exit codes: 0 done, whatever the verdict; 1 the machine failed; 2 invalid input or design;
+    3 refused by the gate, or integrity broken; 4 leakage or exposure findings.
+    """
+
+
+def folder() -> Path:
+    params = click.get_current_context().find_root().params
+    return Path(params["folder"])
+
+
+def workspace() -> "Workspace":
+    return lawful_prereg.Workspace(folder())
+
+
+def say(line: str, err: bool = False) -> None:
+    """Print text that may be a user's, with no control character left to act on the terminal."""
+    click.echo(_CONTROL.sub(lambda found: ascii(found[0])[1:-1], line), err=err)
+
+
+def command(
+    show: Callable[[Json], Iterable[str]], name: str | None = None
+) -> Callable[[Callable[..., Json]], click.Command]:
+    """Register a function that returns JSON as a command that prints it, or `show`'s lines."""
+
+    def register(work: Callable[..., Json]) -> click.Command:
+        @functools.wraps(work)
+        def run(as_json: bool, **arguments: Any) -> None:
+            try:
+                result = work(**arguments)
+            except LawfulError as error:
+                if as_json:
+                    click.echo(
+                        json.dumps({"exit_code": error.exit_code, "problems": error.problems})
+                    )
+                say(f"lawful: {error}".replace("\n", "\n  "), err=True)
+                sys.exit(error.exit_code)
+            for line in [json.dumps(result, indent=2)] if as_json else show(result):
+                say(line if as_json else line.replace("\n", "\\n"))
+            sys.exit(result.get("exit_code", 0))
+
+        made = main.command(name)(run)
+        made.params.append(click.Option(["--json", "as_json"], is_flag=True, help="Print JSON."))
+        return made
+
+    return register
+
+
+def complete_study(context: click.Context, _parameter: click.Parameter, start: str) -> list[str]:
+    try:
+        root = lawful_prereg.Workspace(context.find_root().params.get("folder") or ".").root
+    except LawfulError:
+        return []
+    return sorted(p.stem for p in root.glob("protocols/*.json") if p.stem.startswith(start))
+
+
+def study_argument(required: bool = True) -> Callable[[Any], Any]:
+    return click.argument("study", required=required, shell_complete=complete_study)
+
+
+device_option = click.option("--device", help="cpu, cuda, cuda:N or mps; by default the best here.")
+
+
+@contextmanager
+def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
+    """Bars with an ETA on a terminal; elsewhere, a line with one every ten seconds."""
+    from rich import progress
+    from rich.console import Console
+
+    columns = "{task.description}", progress.BarColumn(), progress.MofNCompleteColumn(), "rows, ETA"
+    console = Console(stderr=True)
+    bars = progress.Progress(
+        *columns,
+        progress.TimeRemainingColumn(),
+        console=console,
+        disable=not console.is_terminal,
+        speed_estimate_period=600,
+    )
+    tasks: dict[str, Any] = {}
+    began: dict[str, int] = {}
+    last = {"update": 0.0, "line": 0.0}
+    spent: dict[str, float] = {}
+
+    def update(measurement: str, done: int, total: int) -> None:
+        now = time.monotonic()
+        if measurement not in tasks:
+            tasks[measurement] = bars.add_task(measurement, total=total, completed=done)
+            began[measurement], spent[measurement] = done, 0.0
+        else:
+            bars.update(tasks[measurement], completed=done)
+            spent[measurement] += now - last["update"]
+            if not console.is_terminal and (now - last["line"] > 10 or done == total):
+                eta = spent[measurement] * (total - done) / (done - began[measurement])
+                say(f"{measurement}: {done:,}/{total:,} rows, ETA {eta:.0f} s", err=True)
+                last["line"] = now
+        last["update"] = now
+
+    with bars:
+        yield update

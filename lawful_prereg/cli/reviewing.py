@@ -1,0 +1,111 @@
+"""The commands that read a study."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import lawful_prereg
+from lawful_prereg.cli import show_results
+from lawful_prereg.cli.base import FILE, Json, command, device_option, study_argument, workspace
+from lawful_prereg.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from lawful_prereg import Workspace
+
+
+def _is_bundle(study: str | None) -> bool:
+    return bool(
+        study and (study.lower().endswith(".zip") or ("." in study and Path(study).is_file()))
+    )
+
+
+@contextmanager
+def _opened(study: Any) -> Iterator[tuple["Workspace", Any]]:
+    """A study of this workspace, or the study of a bundle."""
+    if _is_bundle(study):
+        with lawful_prereg.Workspace.from_bundle(study) as opened:
+            yield opened
+    else:
+        yield workspace(), study
+
+
+@command(show_results.analyzed)
+@study_argument()
+@click.option("--check", is_flag=True, help="Compare with the stored analysis; write nothing.")
+def analyze(study: str, check: bool) -> Json:
+    """Rebuild the results of a study or a bundle, with no model."""
+    with _opened(study) as (opened, name):
+        click.get_current_context().meta["compared"] = check or _is_bundle(study)
+        return opened.analyze(name, check=check or _is_bundle(study))
+
+
+@command(show_results.audited)
+@study_argument(required=False)
+@click.option(
+    "--head", metavar="DIGEST", help="A head that was published; the ledger must hold it."
+)
+@click.option("--signers", type=FILE, help="Your allowed_signers file, for signatures.")
+@click.option("--roots", type=FILE, help="Your root certificates (PEM), for timestamps.")
+def audit(study: str | None, **trust: Any) -> Json:
+    """Check integrity, chronology, leakage and exposure: of a study, a bundle, or all."""
+    with _opened(study) as (opened, name):
+        return opened.audit(name, **trust)
+
+
+@command(show_results.replayed)
+@study_argument()
+@click.option("--seed", type=int, help="Picks the rows. By default a fresh one.")
+@click.option("--rows", type=int, default=20, show_default=True, help="For each measurement.")
+@click.option("--model", type=FILE, help="Your copy of a model that is not on the Hub.")
+@device_option
+def replay(study: str, **options: Any) -> Json:
+    """Recompute a sample of stored rows on the plain path."""
+    with _opened(study) as (opened, name):
+        return opened.replay(name, **options)
+
+
+@command(lambda done: [f"Wrote {done['rows']:,} rows to {done['file']}"])
+@study_argument()
+@click.argument("measurement")
+@click.argument("file", type=FILE)
+def export(study: str, measurement: str, file: Path) -> Json:
+    """Write raw rows with their labels as CSV or Parquet."""
+    with _opened(study) as (opened, name):
+        return opened.export(name, measurement, file)
+
+
+@command(show_results.statuses)
+@study_argument(required=False)
+def status(study: str | None) -> Json:
+    """Show each study's state and its next command."""
+    return workspace().status(study)
+
+
+@command(lambda done: done["changes"] or [f"The draft is version {done['version']}, unchanged."])
+@study_argument()
+@click.option("--version", type=int, help="Show what the amendment to this version changed.")
+def diff(study: str, version: int | None) -> Json:
+    """Show how the draft differs from the lock."""
+    return workspace().diff(study, version=version)
+
+
+@command(show_results.bundled)
+@study_argument()
+@click.argument("file", type=FILE, required=False)
+def bundle(study: str, file: Path | None) -> Json:
+    """Write one archive for a reviewer: FILE, or STUDY.zip."""
+    return workspace().bundle(study, file)
+
+
+@command(lambda done: done["markdown"].splitlines())
+@study_argument()
+@click.option("--preregistration", is_flag=True, help="Print a Markdown registration of the lock.")
+def report(study: str, preregistration: bool) -> Json:
+    """Describe a frozen study."""
+    if not preregistration:
+        raise InvalidInput("give --preregistration")
+    with _opened(study) as (opened, name):
+        return {"markdown": opened.preregistration(name)}

@@ -1,0 +1,103 @@
+"""What the authoring commands print."""
+
+import json
+from collections.abc import Iterator
+
+from lawful_prereg.cli.base import Json
+from lawful_prereg.cli.show_results import findings, number
+
+_TOKENS_SHOWN = 30
+
+
+def _head(done: Json) -> str:
+    return f"Head to publish: {done['head']}"
+
+
+def imported(done: Json) -> Iterator[str]:
+    yield f"Wrote {done['prompts']:,} prompts to {done['manifest']}"
+    yield f"Labels: {', '.join(done['labels']) or 'none'}"
+    if done["left_out"]:
+        yield f"Left out, since they hold lists or objects: {', '.join(done['left_out'])}"
+
+
+def _summary(plan: Json) -> Iterator[str]:
+    for model in plan["models"].values():
+        at = f"@{model['commit'][:12]}" if model["commit"] else ""
+        batching = "shared path" if model["path"] == "shared" else "plain batching"
+        yield f"Model {model['id']}{at}: {model['dtype']}, {model['attention']}, {batching}"
+    for name, layers in plan["layers"].items():
+        yield f"Layers {name}: {', '.join(map(str, layers))}"
+    for name, table in plan["measurements"].items():
+        keys = ", ".join(f"{count:,} {key}" for key, count in table["keys"].items())
+        yield f"Measurement {name}: {table['rows']:,} rows ({keys})"
+        if table["cost"]:
+            yield f"  cost: about {table['cost']:,} tokens through the whole model"
+    yield from findings(plan["findings"])
+    yield from (f"Note: {note}" for note in plan["notes"])
+
+
+def checked(plan: Json) -> Iterator[str]:
+    yield from _summary(plan)
+    for what, forms in list(plan["tokens"].items())[:_TOKENS_SHOWN]:
+        for ids, pieces in forms.items():
+            yield f"Tokens of {what}: [{ids}] {json.dumps(pieces, ensure_ascii=False)}"
+    if (more := len(plan["tokens"]) - _TOKENS_SHOWN) > 0:
+        yield f"... and {more} more in --json"
+    for found in plan["overlap"]:
+        yield (
+            f"Overlap of {found['measurement']} with {found['against']}: "
+            f"mean {found['mean']:.6g}, maximum {found['maximum']:.6g}"
+        )
+    for name, endpoint in plan["endpoints"].items():
+        outlook = [f"{endpoint['units']:,} units"]
+        if endpoint["smallest_p"] is not None:
+            outlook.append(f"smallest p {number(endpoint['smallest_p'])}")
+        if endpoint["detectable"]:
+            outlook.append(f"80% power at {endpoint['scale']} = {endpoint['detectable']:.2f}")
+        yield f"Endpoint {name}: {', '.join(outlook)}"
+        yield from (
+            f"  {step}: {', '.join(columns)}" for step, columns in endpoint["steps"].items()
+        )
+    yield f"{plan['study']} passes every check."
+
+
+def frozen(done: Json) -> Iterator[str]:
+    if done["already"]:
+        yield f"{done['study']} is frozen already, as version {done['version']}."
+    else:
+        yield from _summary(done)
+        yield f"Froze {done['study']}."
+    yield _head(done)
+
+
+def amended(done: Json) -> Iterator[str]:
+    yield from done["changes"]
+    yield from findings(done["findings"])
+    yield f"Froze version {done['version']} of {done['study']} ({done['existing']})."
+    if done["post_hoc"]:
+        yield "Output exists, so these changes are post hoc and the verdict does not follow them."
+    if done["to_run"]:
+        yield f"Still to be measured: {', '.join(done['to_run'])}"
+    yield _head(done)
+
+
+def ran(done: Json) -> Iterator[str]:
+    for name, table in done["ran"].items():
+        gap = table["self_check"]
+        agreement = "" if gap is None else f"; the plain path agrees to {gap:.1e}"
+        yield f"Sealed {name}: {table['rows']:,} rows{agreement}"
+    for name in done["to_attach"]:
+        yield f"Waiting for `lawful attach {done['study']} {name} FILE`"
+    if not done["ran"] and not done["to_attach"]:
+        yield f"{done['study']} is sealed already; nothing was run."
+    yield _head(done)
+
+
+def attached(done: Json) -> Iterator[str]:
+    yield f"Sealed {done['measurement']}: {done['rows']:,} rows, provenance unverified"
+    yield _head(done)
+
+
+def proved(done: Json) -> Iterator[str]:
+    yield f"Wrote {done['file']}, which covers the {done['covers']} and all before it."
+    yield _head(done)

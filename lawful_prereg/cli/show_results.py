@@ -1,0 +1,148 @@
+"""What the reviewing commands print. A verdict never appears without its evidence and waivers."""
+
+from collections.abc import Iterator
+
+import click
+
+from lawful_prereg.cli.base import Json
+
+_POINTS_SHOWN = 50
+
+
+def number(value: float | None) -> str:
+    return "" if value is None else f"{value:.4g}"
+
+
+def table(rows: list[list[str]], indent: str = "") -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield (indent + "  ".join(map(str.ljust, row, widths))).rstrip()
+
+
+def findings(found: list[Json]) -> Iterator[str]:
+    for finding in found:
+        waived = f" (waived: {finding['waived']})" if finding["waived"] else ""
+        yield f"Finding [{finding['check']}] {finding['subject']}: {finding['message']}{waived}"
+
+
+def verdict(done: Json, indent: str = "") -> Iterator[str]:
+    kind = "confirmatory" if done["confirmatory"] else "not confirmatory"
+    yield f"{indent}Verdict: {done['verdict']} ({kind}; evidence: {done['evidence']})"
+    for waiver in done["waivers"]:
+        subject = waiver["subject"] or "any"
+        yield f"{indent}Waiver of {waiver['check']} ({subject}): {waiver['reason']}"
+    if done["siblings"]:
+        yield f"{indent}Sibling studies on these prompts: {', '.join(done['siblings'])}"
+
+
+def _numbers(point: Json) -> list[str]:
+    interval = ""
+    if "degenerate" in point:
+        lower, upper = number(point["lower"]) or "-inf", number(point["upper"]) or "inf"
+        interval = "degenerate" if point["degenerate"] else f"[{lower}, {upper}]"
+    adjusted = f" (adjusted {number(point['p_adjusted'])})" if "p_adjusted" in point else ""
+    p, units = number(point["p"]) + adjusted, str(point["units"] or "")
+    return [number(point["estimate"]), interval, p, units, point["verdict"]]
+
+
+def _endpoints(endpoints: Json) -> Iterator[str]:
+    rows = [["endpoint", "role", "estimate", "interval", "p", "units", "verdict", "evidence"]]
+    roles = ("primary", "secondary", "validity", "exploratory")
+    for name, result in sorted(endpoints.items(), key=lambda item: roles.index(item[1]["role"])):
+        best = f" (best at {result['best']})" if "best" in result else ""
+        rows.append([name + best, result["role"], *_numbers(result), result["evidence"]])
+        curve = [] if best else result.get("curve", [])
+        rows += [[f"  at {p['at']}", "", *_numbers(p), ""] for p in curve[:_POINTS_SHOWN]]
+        if len(curve) > _POINTS_SHOWN:
+            rows.append([f"  ({len(curve) - _POINTS_SHOWN} more)", *[""] * 7])
+    yield from table(rows) if endpoints else ()
+    for name, result in endpoints.items():
+        if "error" in result:
+            yield f"{name} is void: {result['error']}"
+        for step, count in result.get("excluded_rows", {}).items():
+            yield f"{name}: {step} left out {count:,} rows by their data"
+
+
+def results(done: Json) -> Iterator[str]:
+    yield f"{done['study']}: {done['title']}"
+    yield from _endpoints(done["endpoints"])
+    yield from (f"Rule {name}: {outcome}" for name, outcome in done["rules"].items())
+    for name, selection in done["selections"].items():
+        chosen = selection["chosen"]
+        chosen = selection.get("error", "no candidate") if chosen is None else chosen
+        yield f"Selection {name}: {chosen}"
+    for amended in done["amendments"]:
+        yield "Amendment to version {version} ({existing}): {reason}".format_map(amended)
+        if amended["post_hoc"]:
+            yield f"  Its verdict would be {amended['verdict']} (evidence: {amended['evidence']})"
+            yield from (f"  {line}" for line in _endpoints(amended["endpoints"]))
+            yield from (f"  Removed, post hoc: {name}" for name in amended["removed"])
+    yield from findings([finding for finding in done["findings"] if not finding["waived"]])
+    yield from verdict(done)
+
+
+def analyzed(done: Json) -> Iterator[str]:
+    yield from results(done)
+    if click.get_current_context().meta["compared"]:
+        yield "The stored analysis matches the records."
+
+
+def statuses(done: Json) -> Iterator[str]:
+    if not done["studies"]:
+        yield "No studies yet: write protocols/NAME.json."
+    rows = [[study["study"], study["state"], f"next: {study['next']}"] for study in done["studies"]]
+    for line, study in zip(table(rows), done["studies"], strict=True):
+        yield line
+        yield from (f"  {problem}" for problem in study.get("problems", []))
+        yield from verdict(study, "  ") if "verdict" in study else ()
+
+
+def audited(done: Json) -> Iterator[str]:
+    for audit in done["studies"]:
+        outcome = {0: "clean", 3: "INTEGRITY BROKEN", 4: "intact, with findings"}[
+            audit["exit_code"]
+        ]
+        yield f"{audit['study']}: {outcome}"
+        yield from (f"  {problem}" for problem in audit["broken"])
+        if audit["broken"]:
+            continue
+        yield from table([[e["time"], e["event"], e["detail"]] for e in audit["chronology"]], "  ")
+        yield from (f"  {line}" for line in _origins(audit.get("trace", {})))
+        for proof in audit["proofs"]:
+            if proof["verified"]:
+                yield f"  Verified {proof['method']} {proof['file']}: {proof['verified']}"
+        yield from (f"  {line}" for line in findings(audit["findings"]))
+        yield from (f"  Note: {note}" for note in audit["notes"])
+        yield from verdict(audit, "  ") if "verdict" in audit else ()
+        levels = audit["levels"]
+        yield f"  Level: {audit['level']} (freeze {levels['freeze']}, records {levels['records']})"
+        yield f"  Head: {audit['head']}"
+
+
+def _origins(trace: Json) -> Iterator[str]:
+    origins = {
+        o["records"]: o for traced in trace.values() for o in traced["measurements"].values()
+    }
+    for folder, origin in origins.items():
+        readers = [n for n, t in trace.items() if origin in t["measurements"].values()]
+        model = origin["model"]
+        source = f"{model['id']} ({model['weights'][0][:19]})" if model else origin["provenance"]
+        yield f"{', '.join(readers)} <- {folder}: {origin['rows']:,} rows, {source}"
+        for used in origin["environments"]:
+            shown = ("lawful_prereg", "torch", "transformers", "device")
+            software = ", ".join(f"{key} {used[key]}" for key in shown if key in used)
+            yield f"  {software}, code {used['code'][:19]}"
+
+
+def replayed(done: Json) -> Iterator[str]:
+    for folder, found in done["replayed"].items():
+        yield (
+            f"{folder}: {found['rows']} of {found['of']:,} rows agree with the model to "
+            f"{found['difference']:.1e} (tolerance {found['tolerance']:g}, seed {done['seed']})"
+        )
+    yield from (f"{name}: attached, so it cannot be replayed" for name in done["unverified"])
+
+
+def bundled(done: Json) -> Iterator[str]:
+    yield f"Wrote {done['file']}: {done['files']} files of {', '.join(done['studies'])}"
+    yield f"Head: {done['head']}"

@@ -1,0 +1,122 @@
+"""What a measurement may ask of the planner, and helpers for describing its table."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from lawful_prereg.errors import InvalidInput, show
+from lawful_prereg.spec.base import MAX_ROWS, Labels
+from lawful_prereg.spec.directions import Direction
+from lawful_prereg.spec.lock import Axis, Column, Design
+from lawful_prereg.spec.measurements import ColumnType, Position
+from lawful_prereg.spec.prompts import Answers, Item
+from lawful_prereg.spec.protocol import Use
+
+CHUNK_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class Prompt:
+    item: Item
+    text: str
+    """As the tokenizer gets it, after any chat template."""
+    ids: tuple[int, ...]
+    start: int
+    stop: int
+    """The span of `ids` that spells the text. Around it are tokens that the tokenizer added."""
+
+
+class Planning(Protocol):
+    design: Design
+    model: dict[str, Any]
+    """Its `blocks` and `width`, among others."""
+
+    def cohort(self, name: str | None) -> tuple[list[Prompt], Use]:
+        """Its prompts in the order of their token ids, which puts common prefixes together."""
+
+    def layers(self, name: str) -> list[int]: ...
+
+    def answer_ids(
+        self, prompts: list[Prompt], answers: list[Answers]
+    ) -> list[tuple[list[int], list[int]]]: ...
+
+    def positions(self, prompts: list[Prompt], position: Position) -> list[range]: ...
+
+    def directions(self, names: list[str], layers: list[int]) -> list[tuple[Direction, Any]]:
+        """The named recipes and those that they build on, in order, each with what it resolved."""
+
+
+def labelled_axis(key: str, entries: Mapping[Any, Labels]) -> Axis:
+    """Levels of one key column, with their labels as `key.label`."""
+    names = sorted({name for labels in entries.values() for name in labels})
+    return Axis(
+        keys={key: list(entries)},
+        labels={f"{key}.{n}": [labels.get(n) for labels in entries.values()] for n in names},
+    )
+
+
+def describe_columns(
+    axes: Sequence[Axis], declared: Mapping[str, ColumnType | Column]
+) -> dict[str, Column]:
+    """Every column's type: as declared, or else as its planned values show."""
+    rows = 1
+    for axis in axes:
+        rows *= len(axis)
+    if rows > MAX_ROWS:
+        raise InvalidInput(f"it would have {rows:,} rows; the limit is {MAX_ROWS:,}")
+    planned = {name: values for axis in axes for name, values in (axis.keys | axis.labels).items()}
+    found = {
+        name: type_of(name, values) for name, values in planned.items() if name not in declared
+    }
+    return {
+        name: kind if isinstance(kind, Column) else Column(type=kind)
+        for name, kind in (found | dict(declared)).items()
+    }
+
+
+def type_of(name: str, values: Sequence[Any]) -> ColumnType:
+    examples = {type(value): value for value in values if value is not None}
+    kinds: list[tuple[set[type], ColumnType]] = [
+        ({str}, "string"),
+        ({bool}, "boolean"),
+        ({int}, "integer"),
+        ({int, float}, "number"),
+    ]
+    for types, kind in kinds:
+        if examples.keys() <= types:
+            return kind
+    raise InvalidInput(f"{name} mixes types, as in {show(list(examples.values()))}; use one")
+
+
+def _common(one: tuple[int, ...], other: tuple[int, ...]) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((i for i, (a, b) in pairs if a != b), min(len(one), len(other)))
+
+
+def distinct_prefixes(prompts: Sequence[Prompt]) -> int:
+    ids = [prompt.ids for prompt in prompts]
+    return sum(map(len, ids)) - sum(map(_common, ids, ids[1:]))
+
+
+def cut_chunks(prompts: Sequence[Prompt], rows_each: int, row_costs: Sequence[int]) -> list[int]:
+    """Where chunks end, for a table in which each prompt has `rows_each` consecutive rows.
+
+    A chunk's size is the tokens that it computes: its distinct prefixes, and each row's own.
+    A prompt's rows stay together unless they are too many for any chunk.
+    """
+    ends, used, done = [], 0, 0
+    previous: tuple[int, ...] = ()
+    for prompt, cost in zip(prompts, row_costs, strict=True):
+        length = len(prompt.ids)
+        budget = max(
+            CHUNK_TOKENS, min(8 * length, 8 * CHUNK_TOKENS), length + cost, length * 9 // 8
+        )
+        common = _common(previous, prompt.ids)
+        if used and used + length - common + rows_each * cost > budget:
+            ends.append(done)
+            used = common = 0
+        fit = rows_each if used else (budget - length) // cost
+        ends += range(done + fit, done + rows_each, fit)
+        used += length - common + ((rows_each - 1) % fit + 1) * cost
+        previous, done = prompt.ids, done + rows_each
+    return [*ends, done]

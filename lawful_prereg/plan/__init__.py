@@ -1,0 +1,1 @@
+"""From a draft to a lock: everything resolved, and no forward pass."""

@@ -1,0 +1,62 @@
+"""Pinning what exists before a study: files of the workspace, and what other studies sealed."""
+
+from lawful_prereg.endpoints.analysis import selection_outcome
+from lawful_prereg.errors import InvalidInput, Refused, show
+from lawful_prereg.seal.canonical import digest_file
+from lawful_prereg.seal.history import History
+from lawful_prereg.seal.layout import StudyPaths, inside
+from lawful_prereg.spec.layers import Selected
+from lawful_prereg.spec.lock import Link
+from lawful_prereg.store.records import FITTED
+
+
+class Earlier:
+    def __init__(self, paths: StudyPaths) -> None:
+        self.paths = paths
+        self.files: dict[str, str] = {}
+        self.links: list[Link] = []
+        self.models: list[tuple[str, list[str]]] = []
+        """Each linked study with its model's weights, which must be this study's too."""
+
+    def pin(self, path: str) -> str:
+        if path not in self.files:
+            self.files[path] = digest_file(inside(self.paths.root, path))
+        return self.files[path]
+
+    def arrays(self, study: str, measurement: str, name: str = FITTED) -> str:
+        """The path of a file of arrays that a measurement sealed."""
+        history = self._sealed(study)
+        progress = history.progress(measurement)
+        if (file := f"{name}.safetensors") not in progress.files:
+            raise InvalidInput(f"the measurement {measurement} of {study} stored no such arrays")
+        path = self.paths.name(progress.folder / file)
+        self._link(history, Link(study=study, head=history.last_result.digest, file=path))
+        return path
+
+    def layer(self, selected: Selected) -> int:
+        history = self._sealed(selected.study)
+        chosen = selection_outcome(history, selected.id)
+        if not isinstance(chosen, int) or isinstance(chosen, bool):
+            found = "no candidate" if chosen is None else f"{show(chosen)}, which is no layer"
+            raise InvalidInput(f"the selection {selected.id} of {selected.study} gave {found}")
+        head = history.last_result.digest
+        self._link(
+            history, Link(study=selected.study, head=head, selection=selected.id, chosen=chosen)
+        )
+        return chosen
+
+    def _sealed(self, study: str) -> History:
+        paths = StudyPaths(self.paths.root, study)
+        if study == self.paths.study or not paths.frozen.exists():
+            raise InvalidInput(f"{study} is not an earlier, frozen study of this workspace")
+        history = History(paths)
+        if history.unsealed():
+            raise InvalidInput(f"{study} is not sealed; run it first")
+        if broken := list(history.altered()):
+            raise Refused(*broken)
+        return history
+
+    def _link(self, history: History, link: Link) -> None:
+        if link not in self.links:
+            self.links.append(link)
+            self.models += [(link.study, model.weights) for model in history.lock.models.values()]

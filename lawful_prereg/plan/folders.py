@@ -1,0 +1,77 @@
+"""Finding a model's files: in a folder, or in the Hub cache, downloading them if need be."""
+
+from pathlib import Path
+
+from lawful_prereg.errors import InvalidInput, Refused, RunFailed, show
+from lawful_prereg.seal.canonical import read_json
+from lawful_prereg.seal.layout import StudyPaths
+from lawful_prereg.seal.pins import ELSEWHERE, MODEL_FILES
+from lawful_prereg.spec.lock import PinnedModel
+
+
+def local_folder(paths: StudyPaths, model_id: str) -> Path:
+    """Where a model's folder would be. The lock leaves out a path beyond the workspace."""
+    if model_id.startswith(ELSEWHERE):
+        model_id = read_json(paths.draft, paths.name(paths.draft))["model"]["id"]
+    return paths.root / Path(model_id).expanduser()
+
+
+def find_model(paths: StudyPaths, model_id: str, revision: str | None) -> tuple[Path, str | None]:
+    """A model's folder and, if it is from the Hub, its commit."""
+    if (folder := local_folder(paths, model_id)).is_dir():
+        if revision:
+            raise InvalidInput("revision: a folder has none; its files' digests pin it")
+        return folder, None
+    if model_id.startswith((ELSEWHERE, ".")):
+        raise InvalidInput(f"id: there is no folder {show(str(folder), 300)}")
+    folder = _download(model_id, revision)
+    return folder, folder.name
+
+
+def locate(paths: StudyPaths, model: PinnedModel) -> Path:
+    """The folder of a frozen model, for the gate to verify."""
+    if model.commit is None:
+        if not (folder := local_folder(paths, model.id)).is_dir():
+            raise Refused(f"the frozen model's folder {show(str(folder), 300)} is missing")
+        return folder
+    from huggingface_hub import try_to_load_from_cache
+
+    cached = [try_to_load_from_cache(model.id, name, revision=model.commit) for name in model.files]
+    if all(isinstance(path, str) for path in cached):
+        return Path(str(cached[0])).parent
+    try:
+        return _download(model.id, model.commit)
+    except InvalidInput as error:
+        raise RunFailed(*error.problems) from None
+
+
+def _download(model_id: str, revision: str | None) -> Path:
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Bar(tqdm):
+        def __init__(self, *args: object, **options: object) -> None:
+            super().__init__(*args, **options | {"delay": 2})  # type: ignore[no-untyped-call]
+
+    name = show(model_id + (f"@{revision}" if revision else ""), 300)
+    try:
+        return Path(
+            snapshot_download(
+                model_id,
+                revision=revision,
+                allow_patterns=list(MODEL_FILES),
+                ignore_patterns="*/*",
+                tqdm_class=Bar,
+            )
+        )
+    except errors.GatedRepoError:
+        cause = "is gated; accept its terms on huggingface.co, then run `hf auth login`"
+    except errors.RevisionNotFoundError:
+        cause = "has no such revision on the Hub"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        cause = "is neither a folder nor a Hub model that you can read; check its spelling"
+    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled):
+        cause = "is not in the cache, and the Hub did not supply it; check its name and the network"
+    except (errors.HfHubHTTPError, OSError) as error:
+        cause = f"could not be downloaded: {str(error).splitlines()[0]}"
+    raise InvalidInput(f"{name} {cause}")

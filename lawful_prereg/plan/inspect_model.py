@@ -1,0 +1,56 @@
+"""What can be known of a model without loading its weights."""
+
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from lawful_prereg.engine.architecture import choose_path, is_causal
+from lawful_prereg.errors import InvalidInput
+from lawful_prereg.plan.encoder import Encoder
+from lawful_prereg.seal.pins import model_files, read_config
+from lawful_prereg.spec.protocol import Attention, LanguageModel
+
+
+def inspect_model(spec: LanguageModel, folder: Path) -> tuple[dict[str, Any], Encoder]:
+    """The fields of its pin that the config decides, and its tokenizer."""
+    names = [path.name for path in model_files(folder)]
+    if "config.json" not in names:
+        raise InvalidInput("it has no config.json")
+    if not any(name.endswith(".safetensors") for name in names):
+        raise InvalidInput("it has no model*.safetensors; pickled weights are never loaded")
+    if "adapter_config.json" in names:
+        raise InvalidInput("it is an adapter; merge it into its base model and save that")
+    if not any(
+        name.startswith(("tokenizer.", "vocab.")) or name.endswith(".model") for name in names
+    ):
+        raise InvalidInput("it has no tokenizer; save one into the folder")
+    shown = read_config(folder)
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # transformers raises many kinds for files that it cannot use.
+        raise InvalidInput(f"transformers cannot read it: {str(error).splitlines()[0]}") from None
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or not is_causal(config):
+        raise InvalidInput(f"{config.model_type} is not a causal language model")
+    text = config.get_text_config()
+    fields = {
+        "config": shown,
+        "dtype": spec.dtype,
+        "attention": _attention(spec.attention, config),
+        "path": choose_path(config),
+        "blocks": text.num_hidden_layers,
+        "width": text.hidden_size,
+    }
+    return fields, Encoder(
+        tokenizer, getattr(text, "max_position_embeddings", None), text.vocab_size
+    )
+
+
+def _attention(asked: Attention | None, config: Any) -> Attention:
+    exact = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._supports_sdpa and not getattr(
+        config.get_text_config(), "attn_logit_softcapping", None
+    )
+    if asked == "sdpa" and not exact:
+        raise InvalidInput(f'attention: sdpa cannot compute {config.model_type}; use "eager"')
+    return asked or ("sdpa" if exact else "eager")

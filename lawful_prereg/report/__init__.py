@@ -1,0 +1,1 @@
+"""A study in words and figures, generated from its lock and records."""

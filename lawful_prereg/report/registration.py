@@ -1,0 +1,108 @@
+"""A registration in Markdown, to paste into OSF or AsPredicted."""
+
+import re
+from collections.abc import Iterator
+
+from lawful_prereg.errors import show
+from lawful_prereg.report import sentences
+from lawful_prereg.seal.history import History
+from lawful_prereg.spec.ledger import Amend, Locking
+from lawful_prereg.spec.lock import Lock
+
+_EXAMPLES = 5
+
+
+def plain(text: object) -> str:
+    """Text that Markdown shows as it is, on one line."""
+    line = " ".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", str(text)).split())
+    line = re.sub(r"([\\`*\[\]#|~$]|(?<![^\W_])_|_(?![^\W_])|^[-+>=]|(?<=^\d)[.)])", r"\\\1", line)
+    return re.sub(r"<(?=[^\s=])", "&lt;", line.replace("&", "&amp;"))
+
+
+def registration(history: History) -> str:
+    return "\n\n".join(_sections(history)) + "\n"
+
+
+def _bullets(lines: list[str]) -> str:
+    return "\n".join(f"- {plain(line)}" for line in lines)
+
+
+def _sections(history: History) -> Iterator[str]:
+    lock, protocol = history.lock, history.lock.protocol
+    locked = [e for e in history.ledger.entries if isinstance(e.body, Locking)][-1]
+    yield f"# {plain(protocol.title)}"
+    yield f"Study `{lock.study}`, version {lock.version}, {protocol.role}, seed {protocol.seed}."
+    yield f"- Lock: `{history.digests[-1]}`\n- Ledger head at this lock: `{locked.digest}`"
+    yield "## Have any data been collected?"
+    yield {
+        "nothing run": "The study's ledger holds no output.",
+        "run in part": "Yes: the study's ledger holds part of the output.",
+        "sealed": "Yes: the study's records are complete.",
+    }[history.state]
+    yield "## Hypothesis"
+    yield plain(protocol.hypothesis)
+    if protocol.claim_limits:
+        yield f"Limits of the claim: {plain(protocol.claim_limits)}"
+    yield from _design(lock)
+    yield from _analysis(lock)
+    if protocol.waivers:
+        yield "## Waivers"
+        yield _bullets([f"{w.check} ({w.subject or 'any'}): {w.reason}" for w in protocol.waivers])
+    for entry in history.ledger.entries:
+        if isinstance(amend := entry.body, Amend):
+            yield f"## Amendment to version {amend.version} ({amend.existing})"
+            yield plain(amend.reason)
+            yield _bullets(amend.changes)
+
+
+def _design(lock: Lock) -> Iterator[str]:
+    for model in lock.models.values():
+        yield "## Model"
+        at = f" at commit {model.commit}" if model.commit else ""
+        yield plain(f"{model.id}{at}, in {model.dtype} with {model.attention} attention.")
+        yield _bullets([f"Weights: {digest}" for digest in model.weights])
+    if lock.prompts:
+        yield "## Prompts"
+        yield f"{len(lock.prompts):,} prompts, all in the lock as text and token ids. The first:"
+        yield _bullets([show(item.content, 500) for item in lock.prompts[:_EXAMPLES]])
+    for name, cohort in lock.protocol.cohorts.items():
+        where = sentences.describe_match(cohort.where)
+        yield plain(f"Cohort {name} ({cohort.use}): {len(lock.cohorts[name])} where {where}.")
+    if lock.directions:
+        yield "## Directions"
+        yield _bullets([f"{r.id}: {_fields(r.dump())}" for r in lock.directions])
+    yield "## Measurements and sample size"
+    lines = []
+    for spec in lock.protocol.measurements:
+        table = lock.tables[spec.id]
+        keys = ", ".join(f"{len(table.levels(key)):,} of {key}" for key in table.keys)
+        lines.append(f"{spec.id}: {table.rows:,} rows ({keys}). {_fields(spec.dump())}")
+    yield _bullets(lines + [f"Layer set {name}: {layers}" for name, layers in lock.layers.items()])
+
+
+def _analysis(lock: Lock) -> Iterator[str]:
+    spec = lock.endpoints
+    yield "## Analysis"
+    yield (
+        "The study passes if every primary endpoint does. It is void if a validity endpoint fails. "
+        "No row is left out but by the steps below."
+    )
+    for endpoint in spec.items:
+        yield f"### {plain(endpoint.id)} ({endpoint.role})"
+        described = sentences.describe_endpoint(endpoint), sentences.describe_rule(endpoint)
+        yield plain(" ".join((endpoint.description, *described)))
+    more = [f"Family {f.id} ({f.method}): {', '.join(f.endpoints)}." for f in spec.families]
+    for rule in spec.rules:
+        members = ", ".join(rule.all or rule.any or ())
+        more.append(f"Rule {rule.id}: {'all' if rule.all else 'any'} of {members}.")
+    more += [f"Selection {s.id}: {sentences.describe_selection(s)}" for s in spec.selections]
+    if more:
+        yield "### Families, rules and selections"
+        yield _bullets(more)
+
+
+def _fields(fields: dict[str, object]) -> str:
+    hidden = ("id", "chat_date")
+    return (
+        "; ".join(f"{k} {show(v, 400)}" for k, v in fields.items() if v and k not in hidden) + "."
+    )

@@ -1,0 +1,133 @@
+"""Endpoints in plain sentences, generated from their definitions."""
+
+from lawful_prereg.spec import inference, steps
+from lawful_prereg.spec.conditions import Match, as_condition
+from lawful_prereg.spec.endpoints import Endpoint, Selection
+from lawful_prereg.spec.prompts import as_text
+
+_STATISTICS = {
+    "difference": "the difference of means",
+    "auc": "the ROC AUC",
+    "spearman": "Spearman's correlation with",
+    "accuracy": "the accuracy against",
+    "macro_f1": "the macro-F1 against",
+}
+_TESTS = {
+    "sign_flip": "a sign-flip test",
+    "permutation": "a permutation test",
+    "structured": "a structured permutation test",
+    "circular_shift": "a circular-shift test",
+    "mcnemar": "an exact McNemar test",
+}
+_SIDES = {"greater": "one-sided (greater)", "less": "one-sided (less)", "two_sided": "two-sided"}
+_QUANTITIES = {"estimate": "the estimate", "lower": "the lower limit", "upper": "the upper limit"}
+
+
+def describe_endpoint(endpoint: Endpoint) -> str:
+    over = f", separately for each {endpoint.over}" if endpoint.over else ""
+    cluster = f" (clustered by {endpoint.cluster})" if endpoint.cluster else ""
+    parts = [
+        f"{describe_pipeline(endpoint)}.",
+        f"With one value for each {' and '.join(endpoint.units)}{cluster}, report "
+        f"{_statistic(endpoint.statistic)}{over}.",
+    ]
+    if interval := endpoint.interval:
+        method = (
+            "Clopper-Pearson interval"
+            if interval.method == "clopper_pearson"
+            else f"{interval.method}{' two-stage' * (interval.stages == 2)} bootstrap interval "
+            f"({interval.resamples:,} resamples{_listed(', stratified by ', interval.strata)})"
+        )
+        parts.append(f"Give a {100 * interval.level:g}% {method}.")
+    if test := endpoint.test:
+        moved = f" of {test.relabel}" if hasattr(test, "relabel") else ""
+        moved += _listed(" within ", getattr(test, "within", []))
+        moved += f", on the maximum over {endpoint.over}" * endpoint.maximum
+        parts.append(f"Use {_TESTS[test.method]}{moved}, {_SIDES[test.alternative]}.")
+    return " ".join(parts)
+
+
+def describe_rule(endpoint: Endpoint) -> str:
+    rules = [f"{_QUANTITIES.get(name, name)} {bounds}" for name, bounds in endpoint.pass_if.items()]
+    everywhere = f" at every {endpoint.over}" * bool(endpoint.over and not endpoint.maximum)
+    return f"It passes if {' and '.join(rules)}{everywhere}." if rules else "It has no rule."
+
+
+def describe_selection(selection: Selection) -> str:
+    among = f" among those {selection.require}" if selection.require else ""
+    ties = "nothing" if selection.ties == "none" else f"the {selection.ties}"
+    best = "largest" if selection.best == "max" else "smallest"
+    return (
+        f"{describe_pipeline(selection)}. Choose the {selection.choose} with the "
+        f"{best} value{among}; a tie chooses {ties}."
+    )
+
+
+def describe_pipeline(pipeline: steps.Pipeline) -> str:
+    return "; ".join([f"Take {pipeline.value} from {pipeline.from_}", *map(_step, pipeline.steps)])
+
+
+def describe_match(match: Match) -> str:
+    signs, parts = {"gt": ">", "ge": ">=", "lt": "<", "le": "<="}, []
+    for column, entry in match.items():
+        condition = as_condition(entry)
+        parts += [f"{column} {signs[op.__name__]} {bound:g}" for op, bound in condition.limits()]
+        for words, levels in (("is", condition.in_), ("is not", condition.not_in)):
+            parts += [f"{column} {words} {' or '.join(map(as_text, levels))}"] if levels else []
+        for words, other in (
+            ("equals", condition.same_as),
+            ("differs from", condition.differs_from),
+        ):
+            parts += [f"{column} {words} {other}"] if other else []
+    return " and ".join(parts)
+
+
+def _listed(prefix: str, names: list[str]) -> str:
+    return prefix + " and ".join(names) if names else ""
+
+
+def _sides(sides: steps.Sides, word: str) -> str:
+    high, low = (" or ".join(map(as_text, steps.listed(s))) for s in (sides.high, sides.low))
+    return f"{sides.column} = {high} {word} {sides.column} = {low}"
+
+
+def _statistic(statistic: inference.Statistic) -> str:
+    match statistic:
+        case inference.TwoGroups():
+            return f"{_STATISTICS[statistic.method]} of {_sides(statistic, 'against')}"
+        case inference.Against():
+            return f"{_STATISTICS[statistic.method]} {statistic.column}"
+        case inference.Kappa():
+            return f"Fleiss' kappa across {statistic.rater}"
+    return f"the {statistic.method}"
+
+
+def _step(step: steps.Step) -> str:
+    by = _listed(" for each ", getattr(step, "by", []))
+    match step:
+        case steps.Where():
+            return f"keep rows where {describe_match(step.match)}"
+        case steps.Indicator():
+            return f"set {step.as_} to 1 where {describe_match(step.match)} and to 0 elsewhere"
+        case steps.Threshold():
+            return f"count 1 where it is {step} and 0 elsewhere"
+        case steps.Aggregate():
+            return f"take the {step.step.replace('_', ' ')}{by}"
+        case steps.Contrast():
+            return f"take {_sides(step, 'minus')}{by}"
+        case steps.Along():
+            return f"take the {step.step} along {step.column}{by}"
+        case steps.Multiply():
+            factors = ", ".join(f"{level}: {k:g}" for level, k in (step.factors or {}).items())
+            return f"multiply by {step.column}" + f" ({factors})" * bool(factors)
+        case steps.Arithmetic():
+            operands = ", ".join(as_text(v) for v in (step.left, step.right) if v is not None)
+            return f"set {step.as_} to {step.op}({operands})"
+        case steps.Calibrate():
+            return (
+                f"standardise by the median and MAD of rows where {describe_match(step.match)}{by}"
+            )
+        case steps.Pair():
+            return f"call each unordered pair of {' and '.join(step.columns)} {step.as_}"
+        case steps.Join():
+            return f"join as {step.as_}{_listed(' on ', step.on)} ({describe_pipeline(step)})"

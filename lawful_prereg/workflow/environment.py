@@ -1,0 +1,32 @@
+"""The software that wrote a ledger entry. It names no user, host or folder."""
+
+import functools
+import platform
+from importlib.metadata import version
+from pathlib import Path
+
+import lawful_prereg
+from lawful_prereg.seal.canonical import digest_bytes, digest_json
+from lawful_prereg.spec.ledger import Environment
+
+
+def environment(model: bool = False) -> Environment:
+    libraries = ("numpy", "polars", *(("torch", "transformers", "tokenizers") if model else ()))
+    return {
+        "lawful_prereg": lawful_prereg.__version__,
+        "code": _code_digest(),
+        "python": platform.python_version(),
+        "system": f"{platform.system()} {platform.machine()}",
+        **{name: version(name) for name in libraries},
+    }
+
+
+@functools.cache
+def _code_digest() -> str:
+    package = Path(lawful_prereg.__file__).parent
+    return digest_json(
+        {
+            path.relative_to(package).as_posix(): digest_bytes(path.read_text("utf-8").encode())
+            for path in package.rglob("*.py")
+        }
+    )

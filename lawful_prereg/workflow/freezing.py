@@ -1,0 +1,92 @@
+"""`check`, `freeze` and `amend`."""
+
+from typing import Any
+
+from lawful_prereg.audit.exposure import exposure, neighbours
+from lawful_prereg.errors import InvalidInput, Refused
+from lawful_prereg.plan.build import Plan, build_plan
+from lawful_prereg.seal.history import History
+from lawful_prereg.seal.layout import StudyPaths, files_under
+from lawful_prereg.seal.pins import draft_changes, lock_changes
+from lawful_prereg.seal.writer import commit_amendment, commit_freeze
+from lawful_prereg.workflow.environment import environment
+from lawful_prereg.workflow.folders import protect_line_ends
+
+Json = dict[str, Any]
+
+
+def check(paths: StudyPaths) -> Json:
+    return _describe(paths, build_plan(paths, History(paths) if paths.frozen.exists() else None))
+
+
+def freeze(paths: StudyPaths) -> Json:
+    if paths.frozen.exists() or files_under(paths.records):
+        history = History(paths)
+        if changes := list(draft_changes(paths, history.lock)):
+            raise Refused(
+                f"{paths.study} is frozen already, and its draft has changed since. Undo the "
+                f"changes, or record them with `lawful amend {paths.study} --reason TEXT`:",
+                *changes,
+            )
+        done = {"version": history.lock.version, "lock": history.digests[-1]}
+        return {"study": paths.study, "already": True, "head": history.ledger.head} | done
+    plan = build_plan(paths)
+    described = _describe(paths, plan)
+    protect_line_ends(paths.root)
+    lock, head = commit_freeze(paths, plan.lock, environment(model=bool(plan.lock.models)))
+    return described | {"already": False, "version": 1, "lock": lock, "head": head}
+
+
+def amend(paths: StudyPaths, reason: str) -> Json:
+    if not reason.strip():
+        raise InvalidInput("an amendment needs a reason")
+    history = History(paths)
+    if broken := list(history.altered()):
+        raise Refused(*broken)
+    plan = build_plan(paths, history)
+    if not (changes := lock_changes(history.lock, plan.lock)):
+        raise InvalidInput(f"{paths.study} is as it was frozen; edit the draft first")
+    existing, described = history.state, _describe(paths, plan)
+    lock, head = commit_amendment(history, plan.lock, environment(), reason, changes)
+    return described | {
+        "version": plan.lock.version,
+        "lock": lock,
+        "head": head,
+        "changes": changes,
+        "existing": existing,
+        "post_hoc": history.governing is not history.lock,
+        "to_run": history.unsealed(),
+    }
+
+
+def _describe(paths: StudyPaths, plan: Plan) -> Json:
+    lock, notes = plan.lock, list(plan.notes)
+    others = neighbours(paths, lock)
+    for name, table in lock.tables.items():
+        if table.use == "test" and (found := exposure(lock, name, others)).seen:
+            notes.append(
+                f"{len(found.seen)} prompts of {name} have been run on this model by "
+                f"{', '.join(found.by)}; a first run now would not be confirmatory"
+            )
+    return {
+        "study": lock.study,
+        "models": {
+            name: model.model_dump(include={"id", "commit", "dtype", "attention", "path", "blocks"})
+            for name, model in lock.models.items()
+        },
+        "layers": lock.layers,
+        "tokens": plan.tokens,
+        "measurements": {
+            name: {
+                "rows": table.rows,
+                "keys": {key: len(table.levels(key)) for key in table.keys},
+                "chunks": len(table.chunks),
+                "cost": table.cost,
+            }
+            for name, table in lock.tables.items()
+        },
+        "endpoints": plan.endpoints,
+        "overlap": plan.overlap,
+        "findings": [finding.dump() for finding in lock.findings],
+        "notes": notes,
+    }

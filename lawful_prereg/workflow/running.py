@@ -1,0 +1,171 @@
+"""`run`: execute or resume a study that has passed the gate, and seal its records."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lawful_prereg.audit.exposure import exposure, neighbours
+from lawful_prereg.errors import RunFailed
+from lawful_prereg.measure import kind_module
+from lawful_prereg.plan.folders import locate
+from lawful_prereg.seal.gate import Frozen, pass_gate
+from lawful_prereg.seal.layout import StudyPaths
+from lawful_prereg.seal.writer import writing
+from lawful_prereg.spec.ledger import Environment, Start
+from lawful_prereg.spec.lock import Lock, PinnedModel
+from lawful_prereg.stats.stream import Stream
+from lawful_prereg.store.records import FITTED, Records
+from lawful_prereg.workflow.environment import environment
+
+if TYPE_CHECKING:
+    from lawful_prereg.engine.runner import Engine
+    from lawful_prereg.measure.job import BaseJob
+
+OnProgress = Callable[[str, int, int], None]
+"""Gets a measurement, its rows stored and its rows planned: once the model is loaded, and after
+each chunk."""
+
+
+def run(paths: StudyPaths, device: str | None, progress: OnProgress | None) -> dict[str, Any]:
+    frozen = pass_gate(paths, functools.partial(locate, paths))
+    history, lock = frozen.history, frozen.history.lock
+    due = [name for name in history.unsealed() if lock.tables[name].provenance != "attached"]
+    ran: dict[str, Any] = {}
+    if due or history.ledger.torn or history.uncommitted()[0]:
+        with writing(history), enough_memory():
+            ran = _execute(frozen, due, device, progress or (lambda *_: None)) if due else {}
+    return {
+        "study": paths.study,
+        "ran": ran,
+        "to_attach": history.unsealed(),
+        "head": history.ledger.head,
+    }
+
+
+@contextmanager
+def enough_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        text = str(error).lower()
+        if (
+            isinstance(error, RuntimeError)
+            and "out of memory" not in text
+            and "allocate" not in text
+        ):
+            raise
+        raise RunFailed(
+            "there is too little memory for this model. Everything committed is kept. Free some, "
+            "use a larger device, or amend the study to bfloat16"
+        ) from error
+
+
+def load_engine(model: PinnedModel, folder: Path, device: str) -> "Engine":
+    from lawful_prereg.engine.model import LanguageModel
+    from lawful_prereg.engine.runner import Engine
+
+    return Engine(LanguageModel.load(folder, model.dtype, model.attention, device), model.path)
+
+
+def job_for(lock: Lock, measurement: str, root: Path) -> "BaseJob":
+    kind = next(m.kind for m in lock.protocol.measurements if m.id == measurement)
+    job: BaseJob = kind_module(kind).Job(lock, measurement, root)
+    return job
+
+
+def _execute(
+    frozen: Frozen, due: list[str], device: str | None, progress: OnProgress
+) -> dict[str, Any]:
+    from lawful_prereg.engine.runner import choose_device, describe_device
+
+    history, lock, device = frozen.history, frozen.history.lock, choose_device(device)
+    engine = load_engine(lock.models["model"], frozen.folders["model"], device)
+    attempts = {name: Records(history, name) for name in due}
+    for name, records in attempts.items():
+        progress(name, records.stored_rows(), records.table.rows)
+    here, others = (
+        environment(model=True) | describe_device(device),
+        neighbours(history.paths, lock),
+    )
+    history.commit(
+        Start(
+            version=lock.version,
+            environment=here,
+            exposure={name: exposure(lock, name, others) for name in due},
+            others={other.study: other.head for other in others},
+        )
+    )
+    return {
+        name: _Run(engine, records).complete(here, progress) for name, records in attempts.items()
+    }
+
+
+class _Run:
+    """One measurement, from wherever it had got to."""
+
+    def __init__(self, engine: "Engine", records: Records) -> None:
+        from lawful_prereg.engine.runner import TOLERANCE
+
+        lock = records.history.lock
+        self.engine, self.records, self.table = engine, records, records.table
+        self.job = job_for(lock, records.measurement, records.history.paths.root)
+        self.tolerance = TOLERANCE[lock.models[self.table.model or ""].dtype]
+        self.stream = Stream(lock.protocol.seed, "self-check", records.measurement)
+
+    def complete(self, here: Environment, progress: OnProgress) -> dict[str, Any]:
+        records, job, missing = self.records, self.job, self.records.missing()
+        arrays = records.read_arrays(FITTED) or job.fit(self.engine)
+        if arrays and not records.progress.files:
+            records.write_arrays(FITTED, arrays)
+        job.use(arrays)
+        if missing and records.progress.chunks:
+            self._recheck(here)
+        checks, gaps, stored = self._rows_to_check(missing), [], records.stored_rows()
+        for chunk in missing:
+            span, gap = self.table.span(chunk), None
+            values = job.values(self.engine, span)
+            records.require_usable(chunk, values)
+            if rows := checks.get(chunk):
+                claimed = {n: v[[row - span.start for row in rows]] for n, v in values.items()}
+                gaps.append(gap := self._agree(self.engine.plain, rows, claimed, "the plain path"))
+            records.write_chunk(chunk, values, gap)
+            progress(records.measurement, stored := stored + len(span), self.table.rows)
+        records.seal()
+        return {"rows": self.table.rows, "self_check": max(gaps, default=None)}
+
+    def _rows_to_check(self, chunks: list[int]) -> dict[int, list[int]]:
+        """A seeded row of this run's first chunk, before anything is stored, one of any chunk, and
+        one of the longest prompt."""
+        if not chunks:
+            return {}
+        spans = [self.table.span(chunk) for chunk in (chunks[0], self._pick(chunks))]
+        checks: dict[int, list[int]] = {}
+        for row in sorted({self._pick(self.job.telling(s)) for s in (*spans, self.job.longest())}):
+            checks.setdefault(self.table.chunk_of(row), []).append(row)
+        return checks
+
+    def _pick(self, choices: Sequence[int]) -> int:
+        return choices[int(self.stream.uniform(1)[0] * len(choices))]
+
+    def _recheck(self, here: Environment) -> None:
+        """Rows from another device or other libraries join these only if they agree."""
+        before = self.records.progress.environments[-1]
+        if changed := sorted(
+            key for key in here.keys() | before if here.get(key) != before.get(key)
+        ):
+            span = self.table.span(max(self.records.progress.chunks))
+            rows = sorted({self._pick(self.job.telling(span)) for _ in range(8)})
+            where = f"the rows stored with other {', '.join(changed)}"
+            gap = self._agree(self.engine, rows, self.records.values_at(rows), where)
+            self.records.note_recheck(changed, gap)
+
+    def _agree(self, engine: "Engine", rows: list[int], claimed: Any, other: str) -> float:
+        if (gap := self.job.disagreement(engine, rows, claimed)) > self.tolerance:
+            raise RunFailed(
+                f"{self.records.measurement}: this run differs from {other} by {gap:.3g}, beyond "
+                f"the tolerance of {self.tolerance:g}, so it stored nothing more. Resume where it "
+                "began, or amend the study to float32; if that is what it has, please report this"
+            )
+        return gap

@@ -1,0 +1,247 @@
+"""The Python twin of every command. Each verb imports what it needs, so that the offline ones never
+load torch."""
+
+import functools
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar
+
+from lawful_prereg.errors import InvalidInput, RunFailed
+from lawful_prereg.seal.layout import StudyPaths, all_studies
+from lawful_prereg.workflow import folders
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from lawful_prereg.workflow.running import OnProgress
+
+PathLike = str | os.PathLike[str]
+Json = dict[str, Any]
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _verb(method: Callable[P, T]) -> Callable[P, T]:
+    """Report a failure of the disk as one of the package's errors."""
+
+    @functools.wraps(method)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return method(*args, **kwargs)
+        except OSError as error:
+            raise RunFailed(
+                f"{error.filename or 'the disk'}: {error.strerror or error}. Everything committed "
+                "is kept; remove the cause and give the same command again"
+            ) from error
+
+    return guarded
+
+
+class Workspace:
+    """A folder with `manifests/`, `protocols/`, `records/` and `analysis/`.
+
+    Verbs return what the command's `--json` prints, and raise a `LawfulError` where it would fail.
+    """
+
+    def __init__(self, path: PathLike = ".") -> None:
+        """The workspace that holds `path`."""
+        self.root = folders.find_root(Path(path))
+
+    def __repr__(self) -> str:
+        return f"Workspace({str(self.root)!r})"
+
+    def _paths(self, study: str) -> StudyPaths:
+        return StudyPaths(self.root, study)
+
+    @classmethod
+    @_verb
+    def init(cls, path: PathLike = ".") -> "Workspace":
+        """Make a workspace. Files that are there are kept."""
+        folders.init(Path(path).expanduser())
+        return cls(path)
+
+    @classmethod
+    @contextmanager
+    def from_bundle(cls, file: PathLike) -> Iterator[tuple["Workspace", str]]:
+        """A bundle as a temporary workspace, with the name of its study."""
+        from lawful_prereg.store.archive import unpacked
+
+        with unpacked(Path(file)) as paths:
+            yield cls(paths.root), paths.study
+
+    @classmethod
+    @_verb
+    def demo(cls, path: PathLike | None = None, progress: "OnProgress | None" = None) -> Json:
+        """Take the example from draft to verdict, in a fresh workspace."""
+        root = Path(path or tempfile.mkdtemp(prefix="lawful-demo-"))
+        if root.exists() and (not root.is_dir() or any(root.iterdir())):
+            raise InvalidInput(f"{root} is not empty, and the demo needs a fresh workspace")
+        workspace = cls.init(root)
+        folders.copy_example(workspace.root)
+        workspace.freeze("heat")
+        workspace.run("heat", progress=progress)
+        return workspace.analyze("heat") | {"workspace": str(workspace.root)}
+
+    @staticmethod
+    def schema(kind: str | None = None) -> Json:
+        """The JSON Schema of one kind of file, or of any of the five."""
+        from lawful_prereg.spec.schema import json_schema
+
+        return json_schema(kind)
+
+    @_verb
+    def import_prompts(
+        self,
+        file: PathLike,
+        *,
+        name: str,
+        text: str,
+        id: str | None = None,
+        render: Literal["plain", "chat"] = "plain",
+        where: Mapping[str, str | float | bool] | None = None,
+        items: str | None = None,
+        positive: str | None = None,
+        negative: str | None = None,
+        tracked: str | None = None,
+        force: bool = False,
+    ) -> Json:
+        """Write `manifests/NAME.prompts.json` from a table. The arguments name its columns."""
+        from lawful_prereg.workflow.importing import Columns, import_prompts
+
+        columns = Columns(text, id, positive, negative, tracked, where or {})
+        return import_prompts(self.root, Path(file), name, columns, render, items, force)
+
+    @_verb
+    def check(self, study: str) -> Json:
+        """Refuse all that `freeze` would, or else describe the plan. It writes nothing."""
+        from lawful_prereg.workflow.freezing import check
+
+        return check(self._paths(study))
+
+    @_verb
+    def freeze(self, study: str) -> Json:
+        """Write the lock and open the ledger."""
+        from lawful_prereg.workflow.freezing import freeze
+
+        return freeze(self._paths(study))
+
+    @_verb
+    def amend(self, study: str, reason: str) -> Json:
+        """Freeze the edited draft as the next version."""
+        from lawful_prereg.workflow.freezing import amend
+
+        return amend(self._paths(study), reason)
+
+    @_verb
+    def run(
+        self, study: str, *, device: str | None = None, progress: "OnProgress | None" = None
+    ) -> Json:
+        """Pass the gate, execute or resume, and seal the records."""
+        from lawful_prereg.workflow.running import run
+
+        return run(self._paths(study), device, progress)
+
+    @_verb
+    def attach(self, study: str, measurement: str, file: PathLike) -> Json:
+        """Store the values of a `table` measurement, once."""
+        from lawful_prereg.workflow.tables import attach
+
+        return attach(self._paths(study), measurement, Path(file))
+
+    @_verb
+    def analyze(self, study: str, *, check: bool = False) -> Json:
+        """Rebuild `analysis/STUDY/` or, with `check`, compare it and write nothing."""
+        from lawful_prereg.workflow.analyzing import analyze
+
+        return analyze(self._paths(study), check)
+
+    @_verb
+    def rows(self, study: str, measurement: str) -> "pl.DataFrame":
+        """A sealed measurement's rows, with their labels."""
+        from lawful_prereg.workflow.tables import rows_of
+
+        return rows_of(self._paths(study), measurement)
+
+    @_verb
+    def export(self, study: str, measurement: str, file: PathLike) -> Json:
+        """Write those rows as CSV or Parquet."""
+        from lawful_prereg.workflow.tables import export
+
+        return export(self._paths(study), measurement, Path(file))
+
+    @_verb
+    def status(self, study: str | None = None) -> Json:
+        """The state of one study, or of each, and its next command."""
+        from lawful_prereg.workflow.status import status
+
+        studies = [study] if study else all_studies(self.root)
+        return {"studies": [status(self._paths(name)) for name in studies]}
+
+    @_verb
+    def diff(self, study: str, *, version: int | None = None) -> Json:
+        """What differs between the lock and the draft, or what an amendment changed."""
+        from lawful_prereg.workflow.status import diff
+
+        return diff(self._paths(study), version)
+
+    @_verb
+    def audit(
+        self,
+        study: str | None = None,
+        *,
+        head: str | None = None,
+        signers: PathLike | None = None,
+        roots: PathLike | None = None,
+    ) -> Json:
+        """Audit one study, or all. Findings are returned, not raised: see `exit_code`."""
+        from lawful_prereg.audit.workspace import audit_workspace
+
+        trusted = (Path(file) if file else None for file in (signers, roots))
+        return audit_workspace(self.root, study, head, *trusted)
+
+    @_verb
+    def replay(
+        self,
+        study: str,
+        *,
+        seed: int | None = None,
+        rows: int = 20,
+        model: PathLike | None = None,
+        device: str | None = None,
+    ) -> Json:
+        """Recompute a sample of each measurement's rows on the plain path."""
+        from lawful_prereg.workflow.replaying import replay
+
+        return replay(self._paths(study), seed, rows, Path(model) if model else None, device)
+
+    @_verb
+    def sign(self, study: str, key: PathLike) -> Json:
+        """Sign the latest freeze, amendment or seal with an SSH key."""
+        from lawful_prereg.workflow.proving import sign
+
+        return sign(self._paths(study), Path(key))
+
+    @_verb
+    def timestamp(self, study: str, authority: str) -> Json:
+        """Have an RFC 3161 authority date the latest freeze, amendment or seal."""
+        from lawful_prereg.workflow.proving import timestamp
+
+        return timestamp(self._paths(study), authority)
+
+    @_verb
+    def bundle(self, study: str, file: PathLike | None = None) -> Json:
+        """Write one archive for a reviewer; by default `STUDY.zip`."""
+        from lawful_prereg.workflow.bundling import bundle
+
+        return bundle(self._paths(study), Path(file or f"{study}.zip"))
+
+    @_verb
+    def preregistration(self, study: str) -> str:
+        """A Markdown registration, generated from the lock in force."""
+        from lawful_prereg.report.registration import registration
+        from lawful_prereg.seal.history import History
+
+        return registration(History(self._paths(study)))

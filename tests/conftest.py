@@ -1,0 +1,30 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from lawful_prereg import Workspace
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    return Workspace.init(tmp_path / "workspace")
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """The folder of a tiny Llama. Copy it before changing it."""
+    import tiny
+
+    return tiny.save("llama", tmp_path_factory.mktemp("models") / "tiny-llama")
+
+
+@pytest.fixture(scope="session")
+def outside_data():
+    if not os.environ.get("LAWFUL_TEST_DATA"):
+        pytest.skip("LAWFUL_TEST_DATA is not set")
+    return Path(os.environ["LAWFUL_TEST_DATA"]).resolve()

@@ -55,7 +55,7 @@ def build_plan(paths: StudyPaths, history: History | None = None) -> Plan:
         sources=draft.sources,
         **measured,
     )
-    leakage, overlap = inspect_leakage(lock)
+    leakage, overlap = inspect_leakage(lock, paths.root)
     blocking = [_refusal(f) for f in leakage if not f.waived and protocol.role == "confirmatory"]
     if problems.found:
         raise InvalidInput(*problems.found, *blocking)

@@ -1,5 +1,6 @@
 """Text to token ids. Everything is tokenized in its context, and nothing is cut."""
 
+import re
 from datetime import date
 from typing import Any
 
@@ -10,6 +11,7 @@ from lawful_prereg.measure.planning import Prompt
 from lawful_prereg.spec.prompts import Answers, Item, Rendering
 
 _BATCH = 1024
+_TODAY = re.compile(r"""strftime_now\s*\(\s*(["'])([^"']*)\1\s*\)""")
 
 
 class Encoder:
@@ -27,7 +29,8 @@ class Encoder:
 
     def prompts(self, items: list[Item], how: Rendering) -> list[Prompt]:
         chat = how.render == "chat"
-        texts = [self._chat(item, how) if chat else item.content for item in items]
+        template = self._dated_template(how.chat_date) if chat else ""
+        texts = [self._chat(item, template, how) if chat else item.content for item in items]
         problems, prompts, bos = Problems(), [], self.tokenizer.bos_token_id
         if how.bos and bos is None:
             raise InvalidInput("bos: the tokenizer has no BOS token")
@@ -58,13 +61,22 @@ class Encoder:
         if max(ids) >= self.vocabulary:
             raise InvalidInput(f"has the token {max(ids)}, which the model lacks")
 
-    def _chat(self, item: Item, how: Rendering) -> str:
+    def _dated_template(self, day: str) -> str:
+        """The chat template, with a fixed date wherever it asks for today's."""
         if not self.tokenizer.chat_template:
             raise InvalidInput('render: the model has no chat template; use "plain"')
         try:
-            day = date.fromisoformat(how.chat_date)
+            written = date.fromisoformat(day).strftime
         except ValueError as error:
             raise InvalidInput(f"chat_date: {error}") from None
+        template = _TODAY.sub(
+            lambda call: repr(written(call[2])), self.tokenizer.get_chat_template()
+        )
+        if re.search(r"strftime_now\s*\(", template):
+            raise InvalidInput('render: the chat template reads the clock; write it out as "plain"')
+        return template
+
+    def _chat(self, item: Item, template: str, how: Rendering) -> str:
         messages = [m.dump() for m in item.messages or []] or [
             {"role": "user", "content": item.text}
         ]
@@ -75,7 +87,7 @@ class Encoder:
                 tokenize=False,
                 add_generation_prompt=not prefilled,
                 continue_final_message=prefilled,
-                strftime_now=day.strftime,
+                chat_template=template,
                 **how.chat_variables,
             )
         except (jinja2.TemplateError, ValueError, TypeError) as error:

@@ -45,10 +45,11 @@ def check_exposure(history: History, audit: Audit) -> None:
         messages = []
         if begun and recorded and isinstance(begun.body, ledger.Start):
             then = list(_as_cited(begun.body, others, audit))
-            if hidden := {*exposure(lock, name, then).by} - {*recorded.by}:
+            derived = exposure(lock, name, then)
+            if {*derived.by} - {*recorded.by} or {*derived.seen} - {*recorded.seen}:
                 audit.broken.append(
                     f"{history.paths.name(history.paths.ledger)}: line {begun.seq + 1} leaves out "
-                    f"that {', '.join(sorted(hidden))} had run these prompts"
+                    f"that {', '.join(derived.by)} had run these prompts"
                 )
             later = {entry.digest for entry in history.ledger.entries[begun.seq :]}
             unordered = [_before(other, history.paths.study, later) for other in others]

@@ -8,7 +8,8 @@ from lawful_prereg.seal.canonical import differences, digest_json
 from lawful_prereg.seal.history import History
 from lawful_prereg.seal.pins import lock_changes
 from lawful_prereg.spec.base import parse
-from lawful_prereg.spec.ledger import Amend
+from lawful_prereg.spec.layers import LayerSet
+from lawful_prereg.spec.ledger import Amend, Attach, Part, Seal
 from lawful_prereg.spec.lock import Lock
 from lawful_prereg.spec.prompts import PromptsManifest
 
@@ -20,12 +21,19 @@ def inconsistencies(history: History) -> Iterator[str]:
             yield from (f"{name}: {problem}" for problem in _within(lock))
         except (InvalidInput, KeyError, TypeError):
             yield f"{name}: its sources are not those of a study"
+    ledger, sealed, output = history.paths.name(history.paths.ledger), set(), False
     for entry in history.ledger.entries:
-        if isinstance(amend := entry.body, Amend):
-            before, after = history.locks[amend.version - 2 : amend.version]
-            if amend.changes != lock_changes(before, after):
-                ledger = history.paths.name(history.paths.ledger)
+        body = entry.body
+        if isinstance(body, Seal | Attach):
+            sealed.add((body.measurement, body.attempt))
+        output |= isinstance(body, Part | Attach) and body.chunk is not None
+        if isinstance(body, Amend):
+            before, after = history.locks[body.version - 2 : body.version]
+            if body.changes != lock_changes(before, after):
                 yield f"{ledger}: line {entry.seq + 1} misstates what the amendment changed"
+            whole = sealed >= {(name, each.number) for name, each in before.attempts.items()}
+            if body.existing != ("sealed" if whole else "run in part" if output else "nothing run"):
+                yield f"{ledger}: line {entry.seq + 1} misstates what existed at the amendment"
 
 
 def _within(lock: Lock) -> Iterator[str]:
@@ -55,6 +63,16 @@ def _within(lock: Lock) -> Iterator[str]:
             yield f"its {part} differ from their source: {line}"
     if [item for manifest in manifests for item in manifest.expand()] != lock.prompts:
         yield "its prompts differ from their source"
+    development = (
+        parse(PromptsManifest, lock.sources[path].content, path)
+        for path in lock.protocol.leakage.development
+    )
+    if [item.content for each in development for item in each.expand()] != lock.development:
+        yield "its development prompts differ from their source"
+    sets = {k: v for p in listed.layers for k, v in lock.sources[p].content["sets"].items()}
+    for name, layers in lock.layers.items():
+        if layers not in _layers(lock, parse(LayerSet, sets[name], name)):
+            yield f"its layer set {name} differs from its source"
     entities = {"prompt": {item.id: item.labels for item in lock.prompts}}
     entities["direction"] = {m: r.labels for r in lock.directions for m in r.members()}
     for name, table in lock.tables.items():
@@ -64,6 +82,15 @@ def _within(lock: Lock) -> Iterator[str]:
                 known = entities.get(key, entities["prompt"])
                 if values != [known[level].get(label) for level in axis.keys[key]]:
                     yield f"the labels {column} of {name} differ from their source"
+
+
+def _layers(lock: Lock, written: LayerSet) -> list[Any]:
+    """What a layer set can resolve to."""
+    if wanted := written.selection:
+        return [
+            [k.chosen] for k in lock.links if (k.study, k.selection) == (wanted.study, wanted.id)
+        ]
+    return [written.resolve(model.blocks) for model in lock.models.values()]
 
 
 def _as_far_as(written: Any, resolved: Any) -> Any:

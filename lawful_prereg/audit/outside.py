@@ -1,6 +1,7 @@
 """How far the reader need trust the author: published heads, signatures and timestamps."""
 
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from pathlib import Path
 
 from lawful_prereg.audit.findings import Audit
@@ -9,6 +10,7 @@ from lawful_prereg.seal.history import History
 from lawful_prereg.spec import ledger
 
 LEVELS = ("self-attested", "signed", "timestamped")
+CLOCK_SLACK = timedelta(minutes=10)
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,12 @@ def check_proofs(history: History, trust: Trust, audit: Audit) -> None:
             and not history.unsealed()
             and subject.seq >= history.last_result.seq,
         }
+        if isinstance(says, datetime) and covers["freeze"] and _after(says, entries[first_start:]):
+            covers["freeze"] = False
+            audit.notes.append(
+                f"{history.paths.name(path)} dates the freeze at {says}, after the ledger's own "
+                "time for the first output, so it does not show that the freeze came first"
+            )
         for part in levels:
             if says and covers[part]:
                 levels[part] = max(levels[part], 1 if proof.method == "signature" else 2)
@@ -72,8 +80,18 @@ def check_proofs(history: History, trust: Trust, audit: Audit) -> None:
             audit.notes.append(f"{found['file']} counts only when checked against your {option}")
         elif (found["method"], found["subject"]) not in vouched:
             audit.broken.append(f"{found['file']}: does not verify against your {option}")
+    for method, trusted in (("signature", trust.signers), ("timestamp", trust.roots)):
+        if trusted and not any(found["method"] == method for found in checked):
+            audit.notes.append(f"the study carries no {method}")
     audit.facts |= {
         "level": LEVELS[max(levels.values())],
         "levels": {part: LEVELS[level] for part, level in levels.items()},
         "proofs": checked,
     }
+
+
+def _after(time: datetime, entries: list[ledger.Entry]) -> bool:
+    try:
+        return bool(entries) and time > datetime.fromisoformat(entries[0].time) + CLOCK_SLACK
+    except (ValueError, TypeError, OverflowError):
+        return True

@@ -6,11 +6,11 @@ from lawful_prereg.audit.findings import Audit
 from lawful_prereg.audit.outside import Trust, check_head, check_proofs
 from lawful_prereg.audit.trace import trace
 from lawful_prereg.checks.leakage import inspect_leakage
-from lawful_prereg.endpoints.analysis import build_results, selection_outcome
+from lawful_prereg.endpoints.analysis import build_results, headline, selection_outcome
 from lawful_prereg.endpoints.outputs import RESULTS, compare_analysis
 from lawful_prereg.errors import InvalidInput, Refused
 from lawful_prereg.seal.history import History
-from lawful_prereg.seal.layout import StudyPaths
+from lawful_prereg.seal.layout import StudyPaths, files_under
 from lawful_prereg.seal.pins import draft_changes
 from lawful_prereg.spec.lock import Link
 
@@ -49,32 +49,37 @@ class Auditor:
         else:
             audit.notes.append(f"not sealed yet: {', '.join(history.unsealed())}")
             audit.notes += ["a writer was interrupted; the next recovers"] * bool(left or torn)
-            if paths.analysis.exists():
+            if (paths.analysis / RESULTS).exists():
                 audit.broken.append(self._premature(history))
         if audit.broken:
             return
         for link in dict.fromkeys(link for each in history.locks for link in each.links):
             self._follow(history, link, audit)
-        leakage, audit.facts["overlap"] = inspect_leakage(lock)
+        if audit.broken:
+            return
+        leakage, audit.facts["overlap"] = inspect_leakage(lock, paths.root)
         recorded = {finding.check for finding in leakage}
         audit.findings += [f for f in lock.findings if f.check not in recorded] + leakage
         check_exposure(history, audit)
         check_proofs(history, self.trust, audit)
         if not history.unsealed():
             results = build_results(history)
-            if paths.analysis.exists():
+            if files_under(paths.analysis):
                 audit.broken += compare_analysis(paths, results)
             else:
                 audit.notes.append("no analysis is stored; the verdict here is rebuilt")
             audit.facts |= {name: results[name] for name in _SHOWN}
             audit.facts["trace"] = trace(history, list(results["endpoints"]))
+        elif not history.unsealed(lock):  # An amendment that is never run hides no verdict.
+            results = headline(history)
+            audit.facts |= {name: results[name] for name in _SHOWN}
 
     @staticmethod
     def _premature(history: History) -> str:
         paths = history.paths
         return (
             f"{paths.name(paths.analysis / RESULTS)}: stands though {paths.name(paths.ledger)} has "
-            "not sealed the records; the ledger was cut short, or the study must be run again"
+            "not sealed the records; the ledger was cut short, so restore it"
         )
 
     def _follow(self, history: History, link: Link, audit: Audit) -> None:

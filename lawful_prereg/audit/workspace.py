@@ -9,6 +9,7 @@ from lawful_prereg.audit.study import Auditor
 from lawful_prereg.errors import InvalidInput, show
 from lawful_prereg.seal.layout import StudyPaths, files_under, frozen_studies
 from lawful_prereg.spec.base import NAME
+from lawful_prereg.store.archive import INDEX, bundled_study
 
 
 def audit_workspace(
@@ -17,6 +18,7 @@ def audit_workspace(
     for file in (signers, roots):
         if file and not file.is_file():
             raise InvalidInput(f"there is no file {file}")
+    study = study or ((root / INDEX).is_file() and bundled_study(root)) or None
     # Records or results that have lost their ledger are audited too, and fail.
     outputs = [*root.glob("records/*/"), *(p.parent for p in root.glob("analysis/*/results.json"))]
     orphans = {p.name for p in outputs if re.fullmatch(NAME, p.name) and files_under(p)}

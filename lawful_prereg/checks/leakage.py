@@ -1,21 +1,23 @@
-"""Leakage: ways in which a study's inputs could hand it its answer. All are read off the lock."""
+"""Leakage: ways in which a study's inputs could hand it its answer. All are read off locks."""
 
-import functools
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
-import snowballstemmer
-
-from lawful_prereg.checks.overlap import nearest, words
+from lawful_prereg.checks.overlap import nearest
+from lawful_prereg.checks.terms import contains_term
 from lawful_prereg.errors import show
-from lawful_prereg.spec.directions import ConceptGradient
+from lawful_prereg.seal.history import History
+from lawful_prereg.seal.layout import StudyPaths
+from lawful_prereg.spec.directions import Direction, SealedDirection
 from lawful_prereg.spec.lock import Finding, Lock, Table, unpack
 from lawful_prereg.spec.prompts import Item
 from lawful_prereg.spec.protocol import LeakageCheck, Waiver
 
-_stem = functools.cache(snowballstemmer.stemmer("english").stemWord)
 Found = Iterator[tuple[LeakageCheck, str]]
+Origins = dict[str, tuple[Lock, Direction]]
+"""For each direction, the lock and the recipe that first built it."""
 
 
 def waive(findings: Iterable[Finding], waivers: list[Waiver]) -> list[Finding]:
@@ -27,15 +29,18 @@ def waive(findings: Iterable[Finding], waivers: list[Waiver]) -> list[Finding]:
     return [finding.model_copy(update={"waived": reason(finding)}) for finding in distinct]
 
 
-def inspect_leakage(lock: Lock) -> tuple[list[Finding], list[dict[str, Any]]]:
+def inspect_leakage(
+    lock: Lock, root: Path | None = None
+) -> tuple[list[Finding], list[dict[str, Any]]]:
     """The findings, waived or not, and each test cohort's overlap with each other set of texts."""
     items = {item.id: item for item in lock.prompts}
     findings, overlaps = [], []
-    references = _references(lock, items)
+    origins = {recipe.id: _origin(lock, recipe, root) for recipe in lock.directions}
+    references = _references(lock, items, origins)
     for name, table in lock.tables.items():
         if not table.model or not (prompts := [items[p] for p in table.levels("prompt")]):
             continue
-        found = [*_tracked_terms(lock, table, prompts), *_answers_in_concepts(lock, table)]
+        found = [*_tracked_terms(lock, table, prompts), *_answers_in_concepts(origins, table)]
         if table.use == "test":
             found += [*_balance(lock, table, prompts), *_duplicates(prompts)]
             for source, texts in references.items():
@@ -66,28 +71,33 @@ def fitting_texts(lock: Lock, recipes: Iterable[str]) -> list[str]:
     return texts
 
 
-def _references(lock: Lock, items: dict[str, Item]) -> dict[str, list[str]]:
-    inline = [text for r in lock.directions for text in getattr(r, "fit_prompts", None) or []]
-    references = {"development prompts": lock.development, "direction-fitting prompts": inline}
+def _origin(lock: Lock, recipe: Direction, root: Path | None) -> tuple[Lock, Direction]:
+    """Sealed vectors leak whatever the recipe that first built them would."""
+    if root and isinstance(recipe, SealedDirection):
+        history = History(paths := StudyPaths(root, recipe.study))
+        pinned = {Path(name).parent for name in lock.files}
+        for earlier in history.locks:
+            attempt = earlier.attempts.get(recipe.measurement)
+            folder = attempt and paths.attempt(recipe.measurement, attempt.number)
+            if folder and folder.relative_to(root) in pinned:
+                for built in earlier.directions:
+                    if recipe.direction in built.members():
+                        return _origin(earlier, built, root)
+    return lock, recipe
+
+
+def _references(lock: Lock, items: dict[str, Item], origins: Origins) -> dict[str, list[str]]:
+    fitting = [
+        text
+        for theirs, recipe in origins.values()
+        if theirs is not lock or not getattr(recipe, "cohort", None)  # Cohorts are listed below.
+        for text in fitting_texts(theirs, [recipe.id])
+    ]
+    references = {"development prompts": lock.development, "direction-fitting prompts": fitting}
     for name, ids in lock.cohorts.items():
         if lock.protocol.cohorts[name].use != "test":
             references[f"the cohort {name}"] = [items[prompt].content for prompt in ids]
     return {source: texts for source, texts in references.items() if texts}
-
-
-def contains_term(text: list[str], term: str) -> bool:
-    """Whether words hold a term, in any case or inflection, and however it is split into words."""
-    if not (joined := "".join(words(term))):
-        return False
-    wanted, stems = _stem(joined), list(map(_stem, words(term)))
-    for first, word in enumerate(text):
-        if word[:1] == joined[:1]:
-            following = text[first : first + len(stems) + 1]
-            if list(map(_stem, following[: len(stems)])) == stems or any(
-                _stem("".join(following[: count + 1])) == wanted for count in range(len(following))
-            ):
-                return True
-    return False
 
 
 def _tracked_terms(lock: Lock, table: Table, prompts: list[Item]) -> Found:
@@ -95,7 +105,7 @@ def _tracked_terms(lock: Lock, table: Table, prompts: list[Item]) -> Found:
     for item in prompts:
         if item.tracked:
             encoding = model.prompts[item.id]
-            ids, text = set(unpack(encoding.ids)), words(encoding.rendered or item.content)
+            ids, text = set(unpack(encoding.ids)), encoding.rendered or item.content
             leaks += [
                 f"{show(term)} in {show(item.id)}"
                 for term in item.tracked
@@ -105,17 +115,17 @@ def _tracked_terms(lock: Lock, table: Table, prompts: list[Item]) -> Found:
         yield "tracked_term", f"{len(leaks)} tracked terms are in the input: {', '.join(leaks[:5])}"
 
 
-def _answers_in_concepts(lock: Lock, table: Table) -> Found:
-    for recipe in lock.directions:
-        if isinstance(recipe, ConceptGradient) and recipe.id in table.directions:
-            for concept in recipe.positive + recipe.negative:
-                for text in table.answers:
-                    if contains_term(words(text), concept) or text.strip() == concept.strip():
-                        yield (
-                            "answer_in_concepts",
-                            f"the answer {show(text)} is the concept word {show(concept)} of the "
-                            f"direction {recipe.id}",
-                        )
+def _answers_in_concepts(origins: Origins, table: Table) -> Found:
+    for name in table.directions:
+        recipe = origins[name][1]
+        for concept in (*getattr(recipe, "positive", ()), *getattr(recipe, "negative", ())):
+            for text in table.answers:
+                if contains_term(text, concept) or contains_term(concept, text):
+                    yield (
+                        "answer_in_concepts",
+                        f"the answer {show(text)} is the concept word {show(concept)} of the "
+                        f"direction {name}",
+                    )
 
 
 def _balance(lock: Lock, table: Table, prompts: list[Item]) -> Found:

@@ -140,7 +140,7 @@ def replayed(done: Json) -> Iterator[str]:
             f"{folder}: {found['rows']} of {found['of']:,} rows agree with the model to "
             f"{found['difference']:.1e} (tolerance {found['tolerance']:g}, seed {done['seed']})"
         )
-    yield from (f"{name}: attached, so it cannot be replayed" for name in done["unverified"])
+    yield from (f"{name}: not replayed, since {why}" for name, why in done["unverified"].items())
 
 
 def bundled(done: Json) -> Iterator[str]:

@@ -41,9 +41,8 @@ def loader(history: History, lock: Lock) -> Callable[[str], pl.DataFrame]:
 
 
 def build_results(history: History) -> Json:
-    """The content of results.json. The verdict is that of the last lock before any output."""
-    lock = history.governing
-    judged = _labelled(history, lock, post_hoc=False)
+    """The content of results.json: the verdict, with every amendment reported beside it."""
+    lock, results = history.governing, headline(history)
     amendments = [e.body for e in history.ledger.entries if isinstance(e.body, Amend)]
     reported: list[Json] = []
     added: Json = {}
@@ -57,9 +56,16 @@ def build_results(history: History) -> Json:
             }
             entry |= later | {"endpoints": changed, "removed": sorted(old.keys() - new.keys())}
             added |= {
-                name: result for name, result in changed.items() if name not in judged["endpoints"]
+                name: result for name, result in changed.items() if name not in results["endpoints"]
             }
         reported.append(entry | {"post_hoc": after.version > lock.version})
+    return results | {"endpoints": results["endpoints"] | added, "amendments": reported}
+
+
+def headline(history: History) -> Json:
+    """The results under the last lock before any output."""
+    lock = history.governing
+    judged = _labelled(history, lock, post_hoc=False)
     waivers = {
         str(w): w.dump()
         for each in history.locks[lock.version - 1 :]
@@ -83,8 +89,7 @@ def build_results(history: History) -> Json:
         "siblings": sorted({study for found in exposure.values() for study in found.siblings}),
         "rules": judged["rules"],
         "selections": judged["selections"],
-        "endpoints": judged["endpoints"] | added,
-        "amendments": reported,
+        "endpoints": judged["endpoints"],
     }
 
 

@@ -11,7 +11,8 @@ import polars as pl
 from lawful_prereg.endpoints.verdicts import Json
 from lawful_prereg.errors import InvalidInput
 from lawful_prereg.seal.canonical import MAX_LOCK_BYTES, differences, loads, pretty, read_text
-from lawful_prereg.seal.layout import StudyPaths, files_under
+from lawful_prereg.seal.history import History
+from lawful_prereg.seal.layout import PARTIAL, StudyPaths, files_under
 from lawful_prereg.store.spreadsheet import to_csv
 
 RESULTS = "results.json"
@@ -25,6 +26,17 @@ def analysis_files(results: Json) -> dict[str, bytes]:
         for name, endpoint in results["endpoints"].items()
         if "unit_values" in endpoint
     } | {RESULTS: pretty(results)}
+
+
+def clear_analysis(history: History) -> None:
+    """Remove all that `analyze` may have written, and nothing else."""
+    folder = history.paths.analysis
+    tables = {f"{endpoint.id}.csv" for lock in history.locks for endpoint in lock.endpoints.items}
+    for name in (RESULTS, *tables):
+        (folder / name).unlink(missing_ok=True)
+        (folder / (name + PARTIAL)).unlink(missing_ok=True)
+    if folder.is_dir() and not any(folder.iterdir()):
+        folder.rmdir()
 
 
 def compare_analysis(paths: StudyPaths, results: Json) -> Iterator[str]:

@@ -15,8 +15,9 @@ _EXAMPLES = 5
 def plain(text: object) -> str:
     """Text that Markdown shows as it is, on one line."""
     line = " ".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", str(text)).split())
-    line = re.sub(r"([\\`*\[\]#|~$]|(?<![^\W_])_|_(?![^\W_])|^[-+>=]|(?<=^\d)[.)])", r"\\\1", line)
-    return re.sub(r"<(?=[^\s=])", "&lt;", line.replace("&", "&amp;"))
+    line = re.sub(r"([\\`*\[\]#|~$]|(?<![^\W_])_|_(?![^\W_])|^[-+>=])", r"\\\1", line)
+    line = re.sub(r"^(\d+)([.)])", r"\1\\\2", line)
+    return re.sub(r"<(?!=? )", "&lt;", line.replace("&", "&amp;"))
 
 
 def registration(history: History) -> str:
@@ -39,6 +40,11 @@ def _sections(history: History) -> Iterator[str]:
         "run in part": "Yes: the study's ledger holds part of the output.",
         "sealed": "Yes: the study's records are complete.",
     }[history.state]
+    if (governing := history.governing) is not lock:
+        yield (
+            f"This version was made after output existed, so what it changed is post hoc. The "
+            f"study's verdict is that of version {governing.version}."
+        )
     yield "## Hypothesis"
     yield plain(protocol.hypothesis)
     if protocol.claim_limits:
@@ -65,6 +71,12 @@ def _design(lock: Lock) -> Iterator[str]:
         yield "## Prompts"
         yield f"{len(lock.prompts):,} prompts, all in the lock as text and token ids. The first:"
         yield _bullets([show(item.content, 500) for item in lock.prompts[:_EXAMPLES]])
+        rules = lock.protocol.leakage
+        yield (
+            f"A test prompt is a near-duplicate at a word-5-gram Jaccard of {rules.near_duplicate:g}"
+            f" with a fitting prompt or one of the {len(lock.development):,} development prompts. "
+            f"The fewest test prompts allowed: {rules.min_items:,}."
+        )
     for name, cohort in lock.protocol.cohorts.items():
         where = sentences.describe_match(cohort.where)
         yield plain(f"Cohort {name} ({cohort.use}): {len(lock.cohorts[name])} where {where}.")
@@ -102,7 +114,6 @@ def _analysis(lock: Lock) -> Iterator[str]:
 
 
 def _fields(fields: dict[str, object]) -> str:
-    hidden = ("id", "chat_date")
-    return (
-        "; ".join(f"{k} {show(v, 400)}" for k, v in fields.items() if v and k not in hidden) + "."
-    )
+    given = {k: v for k, v in fields.items() if v not in (None, "", [], {})}
+    shown = (f"{k} {show(v, 2000)}" for k, v in given.items() if k not in ("id", "chat_date"))
+    return "; ".join(shown) + "."

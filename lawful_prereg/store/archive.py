@@ -18,6 +18,7 @@ MAX_UNPACKED_BYTES = 32 << 30
 MAX_MEMBERS = 200_000
 MAX_EXPANSION = 200
 """Beyond its first 64 MiB, a bundle unpacks to at most this many times its size."""
+_UNREADABLE = zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError, ValueError
 
 
 def write_archive(path: Path, members: Mapping[str, Path | bytes]) -> None:
@@ -41,22 +42,28 @@ def write_archive(path: Path, members: Mapping[str, Path | bytes]) -> None:
 @contextmanager
 def unpacked(path: Path) -> Iterator[StudyPaths]:
     """The bundle's study, in a temporary workspace."""
+    if not path.is_file():
+        raise InvalidInput(f"there is no file {path}")
     with tempfile.TemporaryDirectory(prefix="lawful-") as folder:
         root = Path(folder)
         try:
             with zipfile.ZipFile(path) as archive:
                 _require_safe(archive.infolist(), root, path.stat().st_size)
                 archive.extractall(root)  # It reads no more of a member than its stated size.
-            index = read_json(root / INDEX, INDEX)
-            if not isinstance(index, dict) or not isinstance(index.get("study"), str):
-                raise InvalidInput(f"{INDEX} names no study")
+            paths = StudyPaths(root, bundled_study(root))
         except InvalidInput as error:
-            raise InvalidInput(f"{path.name}: {error}") from None
-        except FileNotFoundError:
-            raise InvalidInput(f"there is no file {path}") from None
-        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError) as error:
+            raise Refused(f"{path.name}: {error}") from None
+        except _UNREADABLE as error:
             raise Refused(f"{path.name}: cannot be unpacked: {error}") from None
-        yield StudyPaths(root, index["study"])
+        yield paths
+
+
+def bundled_study(root: Path) -> str:
+    """The study of an unpacked bundle. The others in it are there only as its context."""
+    index = read_json(root / INDEX, INDEX)
+    if not isinstance(index, dict) or not isinstance(study := index.get("study"), str):
+        raise InvalidInput(f"{INDEX} names no study")
+    return study
 
 
 def _require_safe(members: list[zipfile.ZipInfo], root: Path, size: int) -> None:

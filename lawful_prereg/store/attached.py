@@ -1,5 +1,6 @@
 """Matching a user's table to the columns and keys that were frozen."""
 
+import unicodedata
 from typing import Any
 
 import polars as pl
@@ -47,14 +48,19 @@ def match_to_plan(rows: Rows, table: Table) -> dict[str, list[Any]]:
 
 
 def _as_levels(rows: Rows, name: str, cells: list[Any], levels: list[Any]) -> list[Any]:
-    """Each cell as the level that it is, or the only one that it is but for case."""
+    """Each cell as the level that it is, or the only one that it is but for case and the
+    encoding of accents."""
     exact, folded = {level: level for level in levels}, {}
     for level in levels:
-        folded[str(level).casefold()] = None if str(level).casefold() in folded else level
-    found = [exact[cell] if cell in exact else folded.get(str(cell).casefold()) for cell in cells]
+        folded[_folded(level)] = None if _folded(level) in folded else level
+    found = [exact[cell] if cell in exact else folded.get(_folded(cell)) for cell in cells]
     if None in found:
         cell = cells[row := found.index(None)]
         raise InvalidInput(
             f"{rows.place(row)}: {name} {show(cell)} was not frozen; {hint(cell, levels[:1000])}"
         )
     return found
+
+
+def _folded(cell: Any) -> str:
+    return unicodedata.normalize("NFC", str(cell).casefold())

@@ -12,12 +12,19 @@ _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)
 _CODE = re.compile(r"[+-]?0\d.*|[+-]?\d{16,}")
 """Digits that name something, and that a number would not keep."""
+_DRESSED = re.compile(
+    r"[+-]?\d{1,3}([.,'\u2019\s]\d{3})+([.,]\d+)?|\([\d.,]+\)|[\d.,]+[-%]|[$€£]\s?[\d.,]+"
+    r"|[+-]?inf(inity)?|nan|n/?a|null|#[a-z/0]+[!?]?",
+    re.IGNORECASE,
+)
+"""What spreadsheets and programs write in a column of numbers, besides plain digits."""
+_PLAIN = str.maketrans("−０１２３４５６７８９．，＋－", "-0123456789.,+-")  # noqa: RUF001
 _TRUTH = {"true": True, "false": False}
 _ALSO_TRUTH = {"1": True, "0": False, "yes": True, "no": False}
 
 
 def _spelt(cell: Any) -> Any:
-    return cell.strip().replace("−", "-") if isinstance(cell, str) else cell
+    return cell.strip().translate(_PLAIN) if isinstance(cell, str) else cell
 
 
 def _bad(rows: Rows, column: str, row: int, problem: str) -> InvalidInput:
@@ -37,11 +44,7 @@ def numbers(rows: Rows, column: str, optional: bool = False) -> list[Any]:
         if isinstance(cell, str) and _NUMBER.fullmatch(cell):
             if mark := "." if "." in cell else "," if "," in cell else "":
                 marked[mark].append(row)
-            cell = (
-                float(cell.replace(",", "."))
-                if mark or not cell[-16:].isdigit() or len(cell) > 18
-                else int(cell)
-            )
+            cell = float(cell.replace(",", "."))
         cell = float(cell) if isinstance(cell, Decimal) else cell
         if type(cell) not in (int, float) or not math.isfinite(cell):
             raise _bad(rows, column, row, "is not a finite number in plain digits")
@@ -81,7 +84,16 @@ def inferred(rows: Rows, column: str) -> list[Any]:
     filled = [_spelt(cell) for cell in cells if cell]
     if all(cell.lower() in _TRUTH for cell in filled):
         return [cell and _TRUTH[cell.lower()] for cell in cells]
-    if all(_NUMBER.fullmatch(cell) and not _CODE.fullmatch(cell) for cell in filled):
-        values = numbers(rows, column, optional=True)
+    others = [cell for cell in filled if not _NUMBER.fullmatch(cell)]
+    # One "1,250.5" or "NaN" must not turn a column of numbers into text: `numbers` refuses it.
+    numeric = len(others) < len(filled) and all(map(_DRESSED.fullmatch, others))
+    if numeric and not any(map(_CODE.fullmatch, filled)):
+        values, first = numbers(rows, column, optional=True), dict[float, str]()
+        for row, cell in enumerate(cells):
+            # As sections or versions, 1.1 and 1.10 are two labels, which a number would merge.
+            fraction = values[row] is not None and values[row] % 1
+            if fraction and (other := first.setdefault(values[row], cell)) != cell:
+                problem = f"is the same number as {show(other)}; spell them alike, or add a letter"
+                raise _bad(rows, column, row, problem)
         return [int(v) if v is not None and v == int(v) and abs(v) < 2**53 else v for v in values]
     return cells

@@ -59,10 +59,12 @@ def read_rows(path: Path, wanted: list[str], items: str | None = None) -> Rows:
     if kind == ".parquet":
         rows = _parquet(path)
     elif kind in (".csv", ".tsv", ".txt"):
-        rows = _delimited(read_text(path, path.name, MAX_TABLE_BYTES), wanted)
+        rows = _delimited(read_text(path, path.name, MAX_TABLE_BYTES), wanted, kind)
     elif kind in (".jsonl", ".ndjson"):
-        lines = enumerate(read_text(path, path.name, MAX_TABLE_BYTES).split("\n"), 1)
-        rows = _objects({n: loads(line, f"line {n}") for n, line in lines if line.strip()}, "line")
+        lines = enumerate(io.StringIO(read_text(path, path.name, MAX_TABLE_BYTES), newline=None), 1)
+        rows = _objects(
+            {n: loads(line.strip(), f"line {n}") for n, line in lines if line.strip()}, "line"
+        )
     elif kind == ".json":
         found = _nested(loads(read_text(path, path.name), path.name), wanted[0], items)
         rows = _objects(dict(enumerate(found, 1)), "item")
@@ -125,10 +127,13 @@ def _nested(document: Any, column: str, items: str | None) -> list[dict[str, Any
     return lists[holding.pop() if items is None else items]
 
 
-def _delimited(text: str, wanted: list[str]) -> Rows:
+def _delimited(text: str, wanted: list[str], kind: str) -> Rows:
     csv.field_size_limit(MAX_TABLE_BYTES)
-    separator, skipped, header = _find_header(text, wanted)
-    padded = len(header) > 1 and any(name != name.strip() for name in header)
+    usual = "\t" if kind == ".tsv" else ","
+    separator, skipped, header = _find_header(text, wanted, usual + _SEPARATORS.replace(usual, ""))
+    # Spaces in a cell can be a prompt's or an answer's own, unless the header is laid out so too.
+    padded = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+    aligned = padded and header[0].endswith(" ")
     records = _records(text, separator, padded, skipped)
     header = [name.strip() for name in next(records)[1]]
     if twice := repeated(filter(None, header)):
@@ -146,7 +151,7 @@ def _delimited(text: str, wanted: list[str]) -> Rows:
             )
         places.append(line)
         for column, cell in zip(columns, cells, strict=False):
-            column.append(cell.strip() if padded else cell)
+            column.append(cell.strip() if aligned else cell)
     for number, (name, cells) in enumerate(zip(header, columns, strict=False), 1):
         counting = (
             [[str(i + first) for i in range(len(cells))] for first in (0, 1)] if not name else []
@@ -171,13 +176,13 @@ def _records(
         ) from None
 
 
-def _find_header(text: str, wanted: list[str]) -> tuple[str, int, list[str]]:
+def _find_header(text: str, wanted: list[str], separators: str) -> tuple[str, int, list[str]]:
     """The separator and the line that name most of the wanted columns."""
     lines = itertools.islice(io.StringIO(text[: 1 << 20], newline=None), _TITLE_ROWS)
     readings = [
         (separator, number, next(csv.reader([line], delimiter=separator)))
         for number, line in enumerate(lines)
-        for separator in _SEPARATORS
+        for separator in separators
         if line.strip(_SEPARATORS + " \n")
     ]
     if not readings:

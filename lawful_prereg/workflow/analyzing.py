@@ -3,10 +3,10 @@
 from typing import Any
 
 from lawful_prereg.endpoints.analysis import build_results, require_intact
-from lawful_prereg.endpoints.outputs import analysis_files, compare_analysis
+from lawful_prereg.endpoints.outputs import analysis_files, clear_analysis, compare_analysis
 from lawful_prereg.errors import Refused
 from lawful_prereg.seal.history import History
-from lawful_prereg.seal.layout import PARTIAL, StudyPaths, write_whole
+from lawful_prereg.seal.layout import StudyPaths, write_whole
 from lawful_prereg.seal.writer import exclusive
 
 
@@ -20,10 +20,7 @@ def analyze(paths: StudyPaths, check: bool) -> dict[str, Any]:
         return results
     files = analysis_files(results)
     with exclusive(paths):
-        for name in {f"{e.id}.csv" for lock in history.locks for e in lock.endpoints.items}:
-            (paths.analysis / (name + PARTIAL)).unlink(missing_ok=True)
-            if name not in files:
-                (paths.analysis / name).unlink(missing_ok=True)
+        clear_analysis(history)
         for name, data in files.items():
             write_whole(paths.analysis / name, data)
     return results

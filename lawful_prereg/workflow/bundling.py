@@ -11,7 +11,7 @@ from lawful_prereg.endpoints.outputs import analysis_files
 from lawful_prereg.errors import InvalidInput, Refused
 from lawful_prereg.seal.canonical import digest_file, pretty
 from lawful_prereg.seal.history import History
-from lawful_prereg.seal.layout import StudyPaths, files_under, inside, make_folder
+from lawful_prereg.seal.layout import StudyPaths, inside, make_folder
 from lawful_prereg.store.archive import INDEX, write_archive
 from lawful_prereg.workflow.folders import GITATTRIBUTES, output_path
 
@@ -37,7 +37,10 @@ def bundle(paths: StudyPaths, file: Path) -> dict[str, Any]:
         members |= _whole(each := History(StudyPaths(paths.root, study)))
         related |= {*audit.siblings, *each.exposed_by()}
     for study in related - auditor.done.keys():
-        members |= {paths.name(f): f for f in files_under(StudyPaths(paths.root, study).frozen)}
+        if (other := StudyPaths(paths.root, study)).frozen.exists():
+            members |= _frozen(History(other))
+        else:
+            related.remove(study)
     members |= {
         INDEX: pretty({"kind": "bundle", "format": 1, "study": paths.study}),
         "README.txt": _README.encode(),
@@ -50,11 +53,16 @@ def bundle(paths: StudyPaths, file: Path) -> dict[str, Any]:
     return done | {"studies": sorted(related | auditor.done.keys()), "head": history.ledger.head}
 
 
+def _frozen(history: History) -> dict[str, Path | bytes]:
+    paths = history.paths
+    files = [paths.ledger, *(paths.lock(lock.version) for lock in history.locks)]
+    files += [file for file in history.committed() if file.parent == paths.proofs]
+    return {paths.name(file): file for file in files}
+
+
 def _whole(history: History) -> dict[str, Path | bytes]:
     paths = history.paths
-    members: dict[str, Path | bytes] = {
-        paths.name(file): file for file in files_under(paths.frozen) | history.committed().keys()
-    }
+    members = _frozen(history) | {paths.name(file): file for file in history.committed()}
     members |= {Path(n).as_posix(): pretty(s.content) for n, s in history.lock.sources.items()}
     members |= {Path(name).as_posix(): inside(paths.root, name) for name in history.lock.files}
     if not history.unsealed():

@@ -3,6 +3,7 @@
 from typing import Any
 
 from lawful_prereg.audit.exposure import exposure, neighbours
+from lawful_prereg.endpoints.outputs import clear_analysis
 from lawful_prereg.errors import InvalidInput, Refused
 from lawful_prereg.plan.build import Plan, build_plan
 from lawful_prereg.seal.history import History
@@ -48,6 +49,7 @@ def amend(paths: StudyPaths, reason: str) -> Json:
         raise InvalidInput(f"{paths.study} is as it was frozen; edit the draft first")
     existing, described = history.state, _describe(paths, plan)
     lock, head = commit_amendment(history, plan.lock, environment(), reason, changes)
+    clear_analysis(history)  # It does not report this amendment, so it would fail an audit.
     return described | {
         "version": plan.lock.version,
         "lock": lock,

@@ -2,18 +2,23 @@
 
 import secrets
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lawful_prereg.endpoints.analysis import require_intact
-from lawful_prereg.errors import InvalidInput, Refused
-from lawful_prereg.plan.folders import locate
+from lawful_prereg.errors import InvalidInput, Refused, show
+from lawful_prereg.plan.folders import local_folder, locate
 from lawful_prereg.seal.gate import pass_gate, require_frozen_model
 from lawful_prereg.seal.layout import StudyPaths
+from lawful_prereg.seal.pins import pinned_file_changes
+from lawful_prereg.spec.lock import Lock, PinnedModel, Table
 from lawful_prereg.stats.stream import Stream
 from lawful_prereg.store.records import FITTED, Records
 from lawful_prereg.workflow.running import enough_memory, job_for, load_engine
+
+if TYPE_CHECKING:
+    from lawful_prereg.engine.runner import Engine
 
 
 def replay(
@@ -23,43 +28,87 @@ def replay(
         raise InvalidInput("rows: give 1 or more")
     history = pass_gate(paths, None).history
     require_intact(history)
-    from lawful_prereg.engine.runner import TOLERANCE, choose_device
-
     seed = secrets.randbelow(10**9) if seed is None else seed
     replayed: dict[str, Any] = {}
-    for lock in history.locks[history.governing.version - 1 :]:
-        engine = None
+    unverified: dict[str, str] = {}
+    for lock in reversed(history.locks[history.governing.version - 1 :]):
+        engines: dict[str, Engine] = {}
         for name, table in lock.tables.items():
             records = Records(history, name, lock)
             folder = paths.name(records.progress.folder)
-            if not table.model or not records.progress.sealed or folder in replayed:
+            if not records.progress.sealed or folder in replayed or folder in unverified:
                 continue
-            pinned, job = lock.models[table.model], job_for(lock, name, paths.root)
+            if not table.model:
+                unverified[folder] = "it was attached"
+                continue
             with enough_memory():
-                if engine is None:
-                    require_frozen_model(pinned, files := model or locate(paths, pinned))
-                    engine = load_engine(pinned, files, choose_device(device)).plain
-                stored, tolerance = records.read_arrays(FITTED) or {}, TOLERANCE[pinned.dtype]
-                if (gap := job.fit_disagreement(engine, stored)) > min(tolerance, 0.1):
-                    raise Refused(
-                        f"{folder}/{FITTED}.safetensors: differs by {gap:.3g} from what the lock's "
-                        "recipes give"
-                    )
-                job.use(stored)
-                order = np.argsort(Stream(seed, "replay", name).uniform(table.rows))
-                chosen = sorted(order[:rows].tolist())
-                gaps = [job.disagreement(engine, [r], records.values_at([r])) for r in chosen]
-            if max(gaps) > tolerance:
-                row = chosen[int(np.argmax(gaps))]
-                key = records.planned.frame(range(row, row + 1), labels=False).row(0, named=True)
-                raise Refused(
-                    f"{folder}/{records.progress.chunks[table.chunk_of(row)].file}: the row {key} "
-                    f"differs by {max(gaps):.3g} from what the model gives (tolerance "
-                    f"{tolerance:g}, seed {seed})"
-                )
-            replayed[folder] = {"rows": len(chosen), "of": table.rows}
-            replayed[folder] |= {"difference": max(gaps), "tolerance": tolerance}
-    attached = [
-        name for name, table in history.lock.tables.items() if table.provenance == "attached"
+                try:
+                    if changes := list(pinned_file_changes(paths, lock)):
+                        raise Refused(*changes)
+                    if table.model not in engines:
+                        engines[table.model] = _load(paths, lock.models[table.model], model, device)
+                except Refused as error:
+                    if lock is history.lock:
+                        raise
+                    unverified[folder] = f"an amendment replaced its inputs ({error.problems[-1]})"
+                    continue
+                replayed[folder] = _recompute(engines[table.model], lock, records, seed, rows)
+    return {"study": paths.study, "seed": seed, "replayed": replayed, "unverified": unverified}
+
+
+def sample_rows(table: Table, count: int, stream: Stream) -> list[int]:
+    """Rows that cover the levels of every axis evenly, so that forging only one direction or one
+    layer, which can be enough to change a verdict, does not slip through the sample."""
+    if count >= table.rows:
+        return list(range(table.rows))
+    shape, chosen = [len(axis) for axis in table.axes], dict[int, None]()
+    while len(chosen) < count:
+        rounds = (stream.uniform(-(-count // n) * n).reshape(-1, n) for n in shape)
+        places = tuple(draws.argsort(axis=1).ravel()[:count] for draws in rounds)
+        chosen |= dict.fromkeys(np.ravel_multi_index(places, shape).tolist())
+    return sorted(list(chosen)[:count])
+
+
+def _load(
+    paths: StudyPaths, pinned: PinnedModel, given: Path | None, device: str | None
+) -> "Engine":
+    from lawful_prereg.engine.runner import choose_device
+
+    if not given and not pinned.commit and not local_folder(paths, pinned.id).is_dir():
+        raise Refused(f"the model {show(pinned.id)} is not here; give your copy with --model")
+    require_frozen_model(pinned, folder := given or locate(paths, pinned))
+    return load_engine(pinned, folder, choose_device(device)).plain
+
+
+def _recompute(
+    engine: "Engine", lock: Lock, records: Records, seed: int, rows: int
+) -> dict[str, Any]:
+    from lawful_prereg.engine.runner import TOLERANCE
+
+    paths, table = records.history.paths, records.table
+    job, folder = (
+        job_for(lock, records.measurement, paths.root),
+        paths.name(records.progress.folder),
+    )
+    stored = records.read_arrays(FITTED) or {}
+    tolerance = TOLERANCE[lock.models[table.model or ""].dtype]
+    if (gap := job.fit_disagreement(engine, stored)) > min(tolerance, 0.1):
+        raise Refused(
+            f"{folder}/{FITTED}.safetensors: differs by {gap:.3g} from what the lock's recipes give"
+        )
+    job.use(stored)
+    chosen = sample_rows(table, rows, Stream(seed, "replay", records.measurement))
+    claimed = records.values_at(chosen)
+    gaps = [
+        job.disagreement(engine, [row], {name: cells[i : i + 1] for name, cells in claimed.items()})
+        for i, row in enumerate(chosen)
     ]
-    return {"study": paths.study, "seed": seed, "replayed": replayed, "unverified": attached}
+    if max(gaps) > tolerance:
+        row = chosen[int(np.argmax(gaps))]
+        key = records.planned.frame(range(row, row + 1), labels=False).row(0, named=True)
+        raise Refused(
+            f"{folder}/{records.progress.chunks[table.chunk_of(row)].file}: the row "
+            f"{show(key, 200)} differs by {max(gaps):.3g} from what the model gives (tolerance "
+            f"{tolerance:g}, seed {seed})"
+        )
+    return {"rows": len(chosen), "of": table.rows, "difference": max(gaps), "tolerance": tolerance}

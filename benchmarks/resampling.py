@@ -94,7 +94,7 @@ def cases(n: int, draws: int) -> Iterator[Case]:
         )
 
 
-def compare(size: str, case: Case, rounds: int = 5) -> None:
+def compare(size: str, case: Case, rounds: int = 3) -> None:
     name, goal, ours, peer = case
     mine, *theirs = best_of(ours, peer, partial(peer, batch=500), rounds=rounds)
     best = min(theirs)

@@ -20,6 +20,8 @@ class Comparison:
     sheet: Sheet
     column: str
     other: str | None = None
+    pipeline: str = ""
+    """The path of the join that it lies in, if any."""
 
 
 @dataclass
@@ -50,7 +52,11 @@ class Context:
         value = sheet.complete(sheet.column(pipeline.value))
         value = value if value.dtype == pl.String else value.cast(pl.Float64)
         frame = frame.rename({VALUE: f"{pipeline.from_}.{VALUE}"}, strict=False)
-        return replace(sheet, frame=frame.with_columns(value.alias(VALUE)))
+        levels = {
+            name: column.levels for name, column in self.tables[pipeline.from_].columns.items()
+        }
+        levels[VALUE] = levels[value.name]
+        return replace(sheet, frame=frame.with_columns(value.alias(VALUE)), levels=levels)
 
     def kept_apart(self, sheet: Sheet) -> list[str]:
         return sheet.keys(name for name in self.apart if sheet.find(name))
@@ -74,5 +80,36 @@ class Context:
         return Sheet(frame, frozenset(kept), lost).with_data(values)
 
     def compare(self, sheet: Sheet, column: str, other: str | None = None) -> None:
-        if self.simulation:
-            self.comparisons.append(Comparison(sheet, column, other))
+        if not self.simulation:
+            return
+        others = [other]
+        if other is None and (bare := column.partition(".")[2]):
+            # Reading one label of two entities in turn compares them, as their product does.
+            earlier = (c.column for c in self._standing(sheet) if c.other is None)
+            others += sorted({c for c in earlier if c != column and c.partition(".")[2] == bare})
+        self.comparisons += [Comparison(sheet, column, each, self._pipeline) for each in others]
+
+    def narrowed(self, sheet: Sheet) -> Sheet:
+        """Dropping rows can alias a label that an earlier step compared."""
+        compared = dict.fromkeys((c.column, c.other) for c in self._standing(sheet))
+        self.comparisons += [Comparison(sheet, *pair, self._pipeline) for pair in compared]
+        return sheet
+
+    @property
+    def _pipeline(self) -> str:
+        return self.step.rpartition(".")[0]
+
+    def _standing(self, sheet: Sheet) -> list[Comparison]:
+        """This pipeline's comparisons whose labels the sheet still has."""
+        return [
+            c
+            for c in self.comparisons
+            if c.pipeline == self._pipeline and {c.column, c.other or c.column} <= sheet.planned
+        ]
+
+    def levels_of(self, sheet: Sheet, name: str) -> pl.Series | None:
+        """The declared levels of a text column that holds data."""
+        levels = sheet.levels.get(column := sheet.column(name))
+        return (
+            pl.Series(column, levels) if levels and sheet.frame[column].dtype == pl.String else None
+        )

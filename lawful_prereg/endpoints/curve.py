@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from lawful_prereg.endpoints.context import Context
+from lawful_prereg.endpoints.matching import among
 from lawful_prereg.endpoints.pipeline import require_one_each, run_pipeline
 from lawful_prereg.endpoints.sample import Sample, draw_sample
 from lawful_prereg.endpoints.sheet import Sheet, group_ids, meanings
 from lawful_prereg.errors import InvalidInput
 from lawful_prereg.spec.endpoints import Endpoint
-from lawful_prereg.spec.inference import Kappa, Structured
+from lawful_prereg.spec.inference import Kappa, Structured, TwoGroups
+from lawful_prereg.spec.steps import listed
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,11 @@ def build_curve(endpoint: Endpoint, context: Context) -> Curve:
     for column in sheet.keys(endpoint.units):
         sheet.complete(column)
     require_one_each(sheet, keys, "unit")
+    if context.simulation and isinstance(groups := endpoint.statistic, TwoGroups):
+        column = sheet.column(groups.column)
+        known = sheet.frame[column] if column in sheet.planned else context.levels_of(sheet, column)
+        if known is not None:
+            among(known, listed(groups.high) + listed(groups.low), strict=True)
     sheet = replace(sheet, frame=sheet.frame.sort(keys))
     parts = split(sheet, keys[: len(context.apart)])
     levels = [part.frame[keys[0]][0] if endpoint.over else None for part in parts]

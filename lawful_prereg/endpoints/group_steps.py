@@ -9,9 +9,17 @@ from numpy.typing import NDArray
 from lawful_prereg.endpoints.context import Context
 from lawful_prereg.endpoints.matching import among
 from lawful_prereg.endpoints.row_steps import selected
-from lawful_prereg.endpoints.sheet import Sheet
+from lawful_prereg.endpoints.sheet import Sheet, first_rows
 from lawful_prereg.spec import steps
-from lawful_prereg.stats.arrays import TIE, Floats, Ints, Undefined, group_means, group_medians
+from lawful_prereg.stats.arrays import (
+    TIE,
+    Floats,
+    Ints,
+    Undefined,
+    group_means,
+    group_medians,
+    snapped,
+)
 
 MAD_TO_SD = 1.4826
 
@@ -27,15 +35,27 @@ def aggregate(sheet: Sheet, step: steps.Aggregate, context: Context) -> Sheet:
 def _reduce(how: str, values: Floats, ids: Ints) -> Floats:
     sizes = np.bincount(ids)
     if how in ("sum", "count"):
-        return np.bincount(ids, values).astype(np.float64)
+        return snapped(np.bincount(ids, values).astype(np.float64), _size(values, ids) * sizes)
     if how in ("min", "max"):
         extreme = np.full(len(sizes), np.inf if how == "min" else -np.inf)
         (np.minimum if how == "min" else np.maximum).at(extreme, ids, values)
         return extreme
     if how in ("sd", "population_sd"):
-        squares = np.bincount(ids, (values - group_means(values, ids)[ids]) ** 2)
+        squares = np.bincount(ids, _centred(values, ids) ** 2)
         return np.asarray(np.sqrt(squares / (sizes - (how == "sd"))))
-    return group_means(values, ids) if how == "mean" else group_medians(values, ids)
+    if how == "median":
+        return group_medians(values, ids)
+    return snapped(group_means(values, ids), _size(values, ids))
+
+
+def _size(values: Floats, ids: Ints) -> Floats:
+    return group_means(np.abs(values), ids)
+
+
+def _centred(values: Floats, ids: Ints) -> Floats:
+    """Exactly zero in a constant group, however long."""
+    shifted = snapped(values - values[first_rows(ids)][ids], np.abs(values))
+    return shifted - group_means(shifted, ids)[ids]
 
 
 def contrast(sheet: Sheet, step: steps.Contrast, context: Context) -> Sheet:
@@ -49,8 +69,7 @@ def contrast(sheet: Sheet, step: steps.Contrast, context: Context) -> Sheet:
         used |= rows
     compared = sheet if used.all() else sheet.rows(pl.Series(used))
     context.compare(compared, column)
-    difference = means[0] - means[1]
-    difference[np.abs(difference) <= TIE * np.abs(means[0])] = 0  # Rounding is not an effect.
+    difference = snapped(means[0] - means[1], _size(values[used], ids[used]))
     return context.collapse(compared, columns, ids[used], difference)
 
 
@@ -60,15 +79,16 @@ def along(sheet: Sheet, step: steps.Along, context: Context) -> Sheet:
     varies = _reduce("max", x, ids) > _reduce("min", x, ids)
     _require(sheet, columns, ids, varies, f"has only one level of {column}")
     if step.step == "slope":
-        x, y = (v - group_means(v, ids)[ids] for v in (x, y))
-        slopes = np.bincount(ids, x * y) / np.bincount(ids, x * x)
+        x, y = _centred(x, ids), _centred(y, ids)
+        slopes = _reduce("sum", x * y, ids) / np.bincount(ids, x * x)
         return context.collapse(sheet, columns, ids, np.asarray(slopes, dtype=np.float64))
     order = np.lexsort((x, ids))
     follows = np.diff(ids[order]) == 0
     later, earlier = order[1:][follows], order[:-1][follows]
     single = np.bincount(ids[later], x[later] == x[earlier], minlength=len(varies)) == 0
     _require(sheet, columns, ids, single, f"has several rows at one level of {column}")
-    return replace(sheet, frame=sheet.frame[later]).with_data(y[later] - y[earlier])
+    rises = snapped(y[later] - y[earlier], np.abs(y[later]))
+    return replace(sheet, frame=sheet.frame[later]).with_data(rises)
 
 
 def calibrate(sheet: Sheet, step: steps.Calibrate, context: Context) -> Sheet:
@@ -78,7 +98,7 @@ def calibrate(sheet: Sheet, step: steps.Calibrate, context: Context) -> Sheet:
     enough = np.bincount(ids[rows], minlength=ids.max() + 1) > 1
     _require(sheet, columns, ids, enough, "has fewer than two rows to calibrate on")
     values = sheet.numbers()
-    centred = values - group_medians(values[rows], ids[rows])[ids]
+    centred = snapped(values - group_medians(values[rows], ids[rows])[ids], np.abs(values))
     scale = MAD_TO_SD * group_medians(np.abs(centred[rows]), ids[rows])
     usable = scale > TIE * _reduce("max", np.abs(values), ids)
     if step.zero_scale == "error":

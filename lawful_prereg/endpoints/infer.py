@@ -15,6 +15,9 @@ from lawful_prereg.stats.statistics import Labelled, Mean
 from lawful_prereg.stats.stream import Stream
 from lawful_prereg.stats.tails import Tested, tail
 
+_COARSE = ("share", "accuracy", "macro_f1", "fleiss_kappa", "median")
+"""Statistics whose draws often tie by chance, so that their ties say nothing of the design."""
+
 
 def interval_of(sample: Sample, spec: inference.Interval, stream: Stream) -> intervals.Limits:
     units = len(sample.sheet.frame)
@@ -53,7 +56,10 @@ def tests_of(
         None if endpoint.statistic.method in ("share", "fleiss_kappa") else statistics[0].centre
     )
     scale = max(float(np.abs(null).max()), *(statistic.scale for statistic in statistics))
-    return [tail(observed[g], null[g], test.alternative, exact, scale, centre) for g in groups]
+    mirrored = False if endpoint.statistic.method in _COARSE else None
+    return [
+        tail(observed[g], null[g], test.alternative, exact, scale, centre, mirrored) for g in groups
+    ]
 
 
 def _test(

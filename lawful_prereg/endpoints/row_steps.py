@@ -6,13 +6,13 @@ import numpy as np
 import polars as pl
 
 from lawful_prereg.endpoints.context import Context
-from lawful_prereg.endpoints.matching import matches, require_comparable, split_match
+from lawful_prereg.endpoints.matching import among, matches, require_comparable, split_match
 from lawful_prereg.endpoints.sheet import Sheet, codes, first_rows
 from lawful_prereg.errors import InvalidInput, hint, show
 from lawful_prereg.spec import steps
 from lawful_prereg.spec.conditions import Match, as_condition
 from lawful_prereg.spec.prompts import as_text
-from lawful_prereg.stats.arrays import TIE, Floats, Undefined
+from lawful_prereg.stats.arrays import TIE, Floats, Undefined, snapped
 
 _OPERATIONS = {"min": np.minimum, "max": np.maximum}
 
@@ -23,6 +23,10 @@ def selected(sheet: Sheet, match: Match, context: Context) -> tuple[pl.Series, p
     for name, entry in design.items():
         if other := as_condition(entry).same_as or as_condition(entry).differs_from:
             context.compare(sheet, sheet.column(name), sheet.column(other))
+    for name, entry in data.items():
+        if context.simulation and (levels := context.levels_of(sheet, name)) is not None:
+            condition = as_condition(entry)
+            among(levels, [*(condition.in_ or ()), *(condition.not_in or ())], strict=True)
     by_design = matches(sheet, design, strict=context.simulation is not None)
     return by_design, matches(sheet, data) if data else None
 
@@ -34,11 +38,14 @@ def where(sheet: Sheet, step: steps.Where, context: Context) -> Sheet:
         keep &= by_data
     if not keep.any():
         raise Undefined("no row matches")
-    return sheet.rows(keep)
+    return context.narrowed(sheet.rows(keep))
 
 
 def indicator(sheet: Sheet, step: steps.Indicator, context: Context) -> Sheet:
     met, by_data = selected(sheet, step.match, context)
+    for name, entry in step.match.items():
+        if not (as_condition(entry).same_as or as_condition(entry).differs_from):
+            context.compare(sheet, sheet.column(name))
     if by_data is not None:
         met &= (
             pl.Series(context.simulation.uniform(len(met)) < 0.5) if context.simulation else by_data
@@ -80,6 +87,8 @@ def arithmetic(sheet: Sheet, step: steps.Arithmetic, context: Context) -> Sheet:
 
     given = [step.left] if step.right is None else [step.left, step.right]
     values = (_OPERATIONS.get(step.op) or getattr(np, step.op))(*map(operand, given))
+    if step.op in ("add", "subtract"):
+        values = snapped(values, np.abs(operand(step.left)))
     last = given[-1]  # The divisor, or what the logarithm is taken of.
     if context.simulation and isinstance(last, str) and sheet.column(last) not in sheet.planned:
         values = np.where(np.isfinite(values), values, context.simulation.uniform(len(values)))

@@ -1,7 +1,8 @@
 """A table on its way through an endpoint's steps."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -10,6 +11,7 @@ from lawful_prereg.errors import InvalidInput, hint, show
 from lawful_prereg.stats.arrays import Floats, Ints, Undefined
 
 VALUE = "value"
+_LARGEST = 1e300
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ class Sheet:
     """The columns that are known at freeze. The others hold data."""
     lost: frozenset[str] = frozenset()
     """Columns that an earlier step dropped, remembered for messages."""
+    levels: Mapping[str, list[Any] | None] = field(default_factory=dict)
+    """What the measurement declares that each column may hold."""
 
     def find(self, name: str) -> str | None:
         """The column that a full or bare name means."""
@@ -49,7 +53,10 @@ class Sheet:
         series = self.frame[column]
         if series.dtype == pl.String:
             raise InvalidInput(f"{show(column)} holds text, and a number is needed")
-        return np.asarray(self.complete(column).cast(pl.Float64).to_numpy())
+        values = np.asarray(self.complete(column).cast(pl.Float64).to_numpy())
+        if (huge := np.abs(values) > _LARGEST).any():
+            raise Undefined(f"{show(column)} is too large to sum at {self.locate(pl.Series(huge))}")
+        return values
 
     def complete(self, column: str) -> pl.Series:
         if (series := self.frame[column]).has_nulls():

@@ -18,8 +18,8 @@ _TESTS: dict[str | None, tuple[str, ...]] = {
     "circular_shift": ("spearman",),
 }
 _INTERVALS: dict[str | None, tuple[str, ...]] = {
-    "studentized": ("mean", "difference"),
     "clopper_pearson": ("share", "accuracy"),
+    "studentized": ("mean", "difference", "share"),
 }
 
 
@@ -87,9 +87,9 @@ class Endpoint(Pipeline):
         if not self.interval or self.interval.method:
             return self
         suited = [name for name, fits in _INTERVALS.items() if self.statistic.method in fits]
+        if self.cluster and "clopper_pearson" in suited:
+            suited.remove("clopper_pearson")
         method = suited[0] if suited else "percentile"
-        if method == "clopper_pearson" and self.cluster:
-            method = "percentile"
         return self.model_copy(
             update={"interval": self.interval.model_copy(update={"method": method})}
         )

@@ -41,7 +41,8 @@ Statistic = Annotated[Location | TwoGroups | Against | Kappa, Field(discriminato
 
 class Interval(Spec):
     method: Literal["studentized", "percentile", "clopper_pearson"] | None = None
-    """By default studentized for a mean or difference, Clopper-Pearson for a share."""
+    """By default studentized for a mean or difference, Clopper-Pearson for a share of
+    independent units."""
     level: float = Field(default=0.95, ge=0.5, lt=1)
     resamples: Resamples = 30_000
     stages: Literal[1, 2] = 1

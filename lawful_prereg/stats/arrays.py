@@ -30,6 +30,11 @@ def magnitude(values: Floats) -> float:
     return float(np.abs(values).max())
 
 
+def snapped(results: Floats, scale: Floats | float) -> Floats:
+    """Zero where terms of this size cancelled and left only rounding, which is not an effect."""
+    return np.where(np.abs(results) < TIE * scale, 0.0, results)
+
+
 def dense(values: NDArray[np.generic]) -> Ints:
     """Codes 0, 1, ... in the order of the values."""
     return np.unique(values, return_inverse=True)[1].astype(np.int64)

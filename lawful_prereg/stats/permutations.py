@@ -98,7 +98,10 @@ def permutation(
         else:
             labels, blocks, spread = whole, whole_blocks, clusters
     draws = Relabellings(labels, blocks, resamples, stream)
-    null = [_statistics(points, batch if spread is None else batch[:, spread]) for batch in draws]
+    if spread is None:
+        null = [_statistics(points, batch) for batch in draws]
+    else:
+        null = [np.stack([p.regrouped(batch[:, spread]) for p in points]) for batch in draws]
     mirrored = isinstance(first, Linear) and draws.exact and _mirrored(first, draws.by_block)
     return _tested(points, np.hstack(null), alternative, draws.exact, mirrored)
 
@@ -110,7 +113,7 @@ def circular_shift(point: Labelled, alternative: Alternative, reverse: bool) -> 
         turns = np.lib.stride_tricks.sliding_window_view(np.tile(labels, 2)[:-1], len(labels))
         for part in np.array_split(turns, max(turns.size >> 20, 1)):
             null.append(_statistics([point], part))
-    return _tested([point], np.hstack(null), alternative, exact=True, mirrored=False)
+    return _tested([point], np.hstack(null), alternative, exact=True, mirrored=None)
 
 
 def _statistics(points: Sequence[Labelled], labels: Codes) -> Floats:
@@ -118,7 +121,11 @@ def _statistics(points: Sequence[Labelled], labels: Codes) -> Floats:
 
 
 def _tested(
-    points: Sequence[Labelled], null: Floats, alternative: Alternative, exact: bool, mirrored: bool
+    points: Sequence[Labelled],
+    null: Floats,
+    alternative: Alternative,
+    exact: bool,
+    mirrored: bool | None,
 ) -> Tested:
     observed = _statistics(points, points[0].labels[None])[:, 0]
     scale = max(point.scale for point in points)
@@ -126,5 +133,5 @@ def _tested(
 
 
 def _mirrored(point: Linear, by_block: list[Ints]) -> bool:
-    scores = point.s - point.s[point.labels].mean()
+    scores = point.s - point.s[np.concatenate(by_block)].mean()
     return all(np.allclose(scores[block], -scores[block[::-1]], atol=1e-12) for block in by_block)

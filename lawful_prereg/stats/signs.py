@@ -42,6 +42,7 @@ def _signed_sums(values: Floats) -> Floats:
 def _meet_in_the_middle(values: Floats, alternative: Alternative) -> Tested:
     """Count 2**n signings by pairing the sorted sums of two halves."""
     units, sides = len(values), 2 if alternative == "two_sided" else 1
+    finite(np.abs(values).sum(keepdims=True), "the sum of the values")
     total = float(values.sum())
     reached = {"greater": total, "less": -total, "two_sided": abs(total)}[alternative]
     left, right = (np.sort(_signed_sums(half)) for half in np.array_split(values, 2))

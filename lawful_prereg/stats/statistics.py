@@ -9,7 +9,16 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from lawful_prereg.stats.arrays import Codes, Floats, Ints, Undefined, finite, magnitude, tie_codes
+from lawful_prereg.stats.arrays import (
+    Codes,
+    Floats,
+    Ints,
+    Undefined,
+    finite,
+    magnitude,
+    snapped,
+    tie_codes,
+)
 
 
 class Statistic(ABC):
@@ -22,10 +31,9 @@ class Statistic(ABC):
     @abstractmethod
     def weighted(self, counts: Codes) -> Floats: ...
 
-    def estimate(self, counts: Codes | None = None) -> float:
-        counts = np.ones(self.units, dtype=np.int64) if counts is None else counts
+    def estimate(self) -> float:
         with np.errstate(all="ignore"):
-            value = float(self.weighted(counts[:, None])[0])
+            value = float(snapped(self.weighted(np.ones((self.units, 1), np.int64)), self.scale)[0])
         if not np.isfinite(value):
             raise Undefined("the statistic is undefined: a group is empty, or a column is constant")
         return value
@@ -38,6 +46,10 @@ class Labelled(Statistic):
 
     @abstractmethod
     def relabelled(self, labels: Codes) -> Floats: ...
+
+    def regrouped(self, labels: Codes) -> Floats:
+        """`relabelled`, for draws that change how many units have each label."""
+        return self.relabelled(labels)
 
 
 class Linear(Labelled):
@@ -102,7 +114,8 @@ class Mean(Statistic):
 class Median(Statistic):
     def __init__(self, values: Floats) -> None:
         self._order = np.argsort(finite(values), kind="stable")
-        self._sorted, self.units, self.scale = values[self._order], len(values), magnitude(values)
+        self._sorted, self.units = values[self._order], len(values)
+        self.scale = float(np.median(np.abs(values)))
 
     def weighted(self, counts: Codes) -> Floats:
         running = _running(counts[self._order])[1:]
@@ -147,6 +160,10 @@ class Auc(Linear):
         pairs = lows.astype(wide) * highs.sum(axis=0, dtype=highs.dtype)
         return np.asarray((wins.astype(wide) * highs).sum(axis=0, dtype=wide) / (2 * pairs))
 
+    def regrouped(self, labels: Codes) -> Floats:
+        highs = labels.sum(axis=1)
+        return np.asarray((labels * self.a).sum(axis=1) / (highs * (self.units - highs)) + 0.5)
+
 
 class Spearman(Linear):
     def __init__(self, values: Floats, other: Floats) -> None:
@@ -160,6 +177,13 @@ class Spearman(Linear):
         x, y = (np.subtract(*ranks.doubled(counts)).astype(np.float64) for ranks in self._ranks)
         xy, xx, yy = (np.einsum("ud,ud->d", a * counts, b) for a, b in ((x, y), (x, x), (y, y)))
         return np.asarray(xy / np.sqrt(xx * yy))
+
+    def regrouped(self, labels: Codes) -> Floats:
+        from scipy.stats import rankdata
+
+        ranks = rankdata(labels, axis=1) - (self.units + 1) / 2
+        spread = np.sqrt((ranks**2).sum(axis=1) * (self.a**2).sum())
+        return np.asarray((ranks * self.a).sum(axis=1) / spread)
 
 
 class Accuracy(Labelled):

@@ -37,13 +37,13 @@ def tail(
     exact: bool,
     scale: float,
     centre: float | None = 0.0,
-    mirrored: bool = False,
+    mirrored: bool | None = False,
 ) -> Tested:
     """Test the most extreme of the observed points against each draw's most extreme.
 
     `null` is [points, draws]. The tail is inclusive. An enumerated null holds the observed
     assignment and gives b / N; a sampled one gives (b + 1) / (B + 1). `mirrored` says that every
-    assignment has one with the opposite effect.
+    assignment has one with the opposite effect; with None, the symmetries are read off the null.
     """
     finite(observed, "the statistic")
     finite(null, "the statistic of a draw from the null")
@@ -66,5 +66,13 @@ def tail(
     mean = 0.0 if abs(mean) <= TIE * scale else mean
     if exact:
         least = min(2 if mirrored and alternative == "two_sided" else 1, draws)
+        if mirrored is None:
+            least = _always_tied(scores.max(axis=0), scale)
         return Tested(beyond / draws, mean, True, draws, least / draws, best)
     return Tested((beyond + 1) / (draws + 1), mean, False, draws, 1 / (draws + 1), best)
+
+
+def _always_tied(scores: Floats, scale: float) -> int:
+    """A symmetry of the design makes assignments tie in sets of one size, whatever the data."""
+    ends = np.flatnonzero(np.diff(np.sort(scores), append=np.inf) > TIE * scale) + 1
+    return int(np.gcd.reduce(ends))

@@ -1,0 +1,50 @@
+"""Pitfall 24: a frozen study keeps its numbers, whatever the order of things or the threads."""
+
+import os
+import random
+import shutil
+import subprocess
+import sys
+
+import pytest
+from golden import make
+from studies import lawful, read_json
+
+from lawful_prereg import Workspace
+
+RESULTS = "analysis/golden/results.json"
+
+
+@pytest.fixture
+def golden(tmp_path):
+    return Workspace(shutil.copytree(make.HERE / "workspace", tmp_path / "golden"))
+
+
+def test_the_committed_analysis_is_rebuilt_from_its_records(golden):
+    result = lawful(golden, "analyze", "golden", "--check")
+    assert result.exit_code == 0, result.output
+    assert not [e for e in read_json(golden.root / RESULTS)["endpoints"].values() if "error" in e]
+
+
+def test_the_order_of_rows_levels_and_endpoints_changes_nothing(golden, workspace, monkeypatch):
+    manifest, rows = make.manifest(), make.data()
+    for listed in (manifest["items"], manifest["families"], rows):
+        random.Random(0).shuffle(listed)
+    keys = {key: levels[::-1] for key, levels in reversed(make.DESIGN["keys"].items())}
+    monkeypatch.setitem(make.DESIGN, "keys", keys)
+    found, expected = make.make(workspace, manifest, rows), golden.analyze("golden")
+    for part in ("endpoints", "rules", "selections"):
+        assert found[part] == expected[part]
+
+
+def test_the_number_of_threads_changes_no_byte(golden):
+    script = "import sys, lawful_prereg; lawful_prereg.Workspace(sys.argv[1]).analyze('golden')"
+    outputs = []
+    for threads in ("1", "5"):
+        limits = dict.fromkeys(("POLARS_MAX_THREADS", "OPENBLAS_NUM_THREADS"), threads)
+        shutil.rmtree(golden.root / "analysis/golden")
+        subprocess.run(
+            [sys.executable, "-c", script, golden.root], env=os.environ | limits, check=True
+        )
+        outputs.append((golden.root / RESULTS).read_bytes())
+    assert outputs[0] == outputs[1]

@@ -1,4 +1,4 @@
-"""The backward passes of attention and of an MLP, for many cotangents at one forward pass.
+"""The backward passes of a norm, attention and an MLP, for many cotangents at one forward pass.
 
 Each is a linear map whose coefficients are read once from the model's own computation.
 """
@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-PROJECTIONS = (nn.Linear, Conv1D)
+_TILE = {"cpu": 32}
+"""Queries in a tile. An accelerator prefers few large calls to little arithmetic."""
 Pull = Callable[[Tensor], Sequence[Tensor]]
 """From an output's cotangent to those of the inputs."""
 
@@ -29,24 +30,26 @@ class _Pulled(torch.autograd.Function):
 
 def with_backward(value: Tensor, pull: Pull, *inputs: Tensor) -> Tensor:
     """A value found for one copy of the record, as a function of every copy's inputs."""
-    copies = value.expand(len(inputs[0]), *value.shape[1:])
+    copies = torch.cat([value] * len(inputs[0]))  # A mere view would split later products.
     return _Pulled.apply(pull, [copies], *inputs)  # type: ignore[no-any-return, no-untyped-call]
 
 
-def weight_of(projection: Any) -> Tensor:
-    """[outputs, inputs]."""
-    weight: Tensor = projection.weight
-    return weight.T if isinstance(projection, Conv1D) else weight
+def rms_norm(module: Any, forward: Callable[[Tensor], Tensor], copies: Tensor) -> Tensor:
+    """The module's gain, however it stores it, is its output for a large constant vector."""
+    if copies.ndim < 3:  # A mixture of experts has merged the copies' axis with the tokens'.
+        return forward(copies)
+    states = copies.detach()[:1]
+    output, wide = forward(states), states.float()
+    gain = forward(torch.full_like(states, 2.0**12))
+    epsilon = module.eps if hasattr(module, "eps") else module.variance_epsilon
+    square = wide.square().mean(-1, keepdim=True) + epsilon
+    slope = (gain * square.rsqrt()).to(states.dtype)
+    along = (wide / square / -states.shape[-1]).to(states.dtype)
 
+    def pull(cotangent: Tensor) -> Sequence[Tensor]:
+        return [(cotangent * slope).addcmul_((cotangent * output).sum(-1, keepdim=True), along)]
 
-def multiplier(weight: Tensor, reused: bool = True) -> Callable[[Tensor], Tensor]:
-    """x -> x @ weight.T, by oneDNN where that is the faster library."""
-    if not (
-        weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
-    ):
-        return lambda x: nn.functional.linear(x, weight)
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous()) if reused else weight
-    return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, None, "none", [], "")
+    return with_backward(output, pull, copies)
 
 
 def attention_pull(
@@ -54,30 +57,47 @@ def attention_pull(
 ) -> Pull:
     """Arguments are [heads, positions, ...]; the queries stand at the last of the keys' positions.
 
-    The cotangents lie between the position and the feature axes. So each of the four products is
-    one wide matrix multiplication for each key head, and the pattern is never copied.
+    The batch lies between the position and the feature axes. So each of the four products is one
+    matrix multiplication for each key head, and the pattern is never copied. Queries are taken in
+    tiles, which leave out the keys after them.
     """
-    (heads, live, size), (groups, keys, _) = query.shape, key.shape
-    query, pattern = query.reshape(groups, -1, size) * scale, pattern.reshape(groups, -1, keys)
-    mixed = (pattern @ value)[:, :, None]
-    slope = pattern * (1 - torch.tanh(query @ key.mT / cap) ** 2) if cap else pattern
+    (groups, keys, size), live = key.shape, query.shape[1]
+    query, pattern = (x.unflatten(0, (groups, -1)).transpose(1, 2) for x in (query, pattern))
+    step, skip, tiles = _TILE.get(key.device.type, live), keys - live, []
+    for first in range(0, live, step):
+        span, seen = slice(first, first + step), skip + min(first + step, live)
+        asking = query[:, span].flatten(1, 2) * scale
+        weights = pattern[:, span, :, :seen].flatten(1, 2).contiguous()
+        bend = 1 - torch.tanh(asking @ key[:, :seen].mT / cap) ** 2 if cap else None
+        tiles.append((span, seen, asking, weights, bend))
     key = key * scale
 
     def pull(cotangent: Tensor) -> Sequence[Tensor]:
         batch = len(cotangent)
-        given = cotangent.permute(2, 1, 0, 3).reshape(groups, -1, batch, size).contiguous()
-        values = pattern[..., -live:].mT @ given.flatten(2)
-        scores = (given.flatten(1, 2) @ value.mT).view(groups, -1, batch, keys)
-        scores.sub_((given * mixed).sum(-1, keepdim=True)).mul_(slope[:, :, None])
-        return (
-            (scores.flatten(1, 2) @ key).view(heads, live, batch, size).permute(2, 0, 1, 3),
-            (scores.flatten(2).mT @ query)
-            .view(groups, batch, keys, size)[:, :, -live:]
-            .transpose(0, 1),
-            values.view(groups, live, batch, size).permute(2, 0, 1, 3),
-        )
+        cotangent = cotangent.unflatten(2, (groups, -1)).permute(2, 1, 3, 0, 4)
+        to_query = cotangent.new_empty(batch, groups, cotangent.shape[2], live, size)
+        to_key, to_value = cotangent.new_zeros(2, groups, live, batch, size)
+        for span, seen, asking, weights, bend in tiles:
+            given = cotangent[:, span].contiguous()
+            values = weights[..., skip:].mT @ given.view(groups, -1, batch * size)
+            scores = given.view(groups, -1, size) @ value[:, :seen].mT
+            apart = scores.view(groups, -1, batch, seen).mul_(weights[:, :, None])
+            apart.addcmul_(weights[:, :, None], apart.sum(-1, keepdim=True), value=-1)
+            if bend is not None:
+                apart.mul_(bend[:, :, None])
+            to_query[..., span, :] = (scores @ key[:, :seen]).view_as(given).permute(3, 0, 2, 1, 4)
+            by_key = (apart.flatten(2).mT @ asking).view(groups, batch, seen, size)
+            to_key[:, : seen - skip] += by_key[:, :, skip:].transpose(1, 2)
+            to_value[:, : seen - skip] += values.view(groups, -1, batch, size)
+        return to_query.flatten(1, 2), to_key.permute(2, 0, 1, 3), to_value.permute(2, 0, 1, 3)
 
     return pull
+
+
+def _weight(projection: Any) -> Tensor:
+    """[outputs, inputs]."""
+    weight: Tensor = projection.weight
+    return weight.T if isinstance(projection, Conv1D) else weight
 
 
 class Mlp:
@@ -92,27 +112,23 @@ class Mlp:
         calls: list[tuple[nn.Module, Tensor, Tensor]] = []
         with ExitStack() as hooks:
             for part in module.modules():
-                if isinstance(part, PROJECTIONS):
+                if isinstance(part, nn.Linear | Conv1D):
                     hook = part.register_forward_hook(lambda p, x, y: calls.append((p, x[0], y)))
                     hooks.enter_context(hook)
             self.output = forward(states.detach().requires_grad_()).detach()
         *ups, (down, hidden, _) = calls
         slopes = torch.autograd.grad(hidden.sum(), [output for _, _, output in ups])
         self.slopes = torch.cat(slopes, dim=-1)[0].unflatten(-1, (-1, hidden.shape[-1]))
-        self.ups, self.down = [weight_of(up) for up, _, _ in ups], weight_of(down)
+        self.ups, self.down = [_weight(up) for up, _, _ in ups], _weight(down)
 
     def pull_in_place(self, cotangents: Tensor) -> None:
         """Cotangents are [rows, tokens, width]."""
         rows, (width, inner) = len(cotangents), self.down.shape
         formed = width * inner + rows * width < 2 * rows * inner
-        down = multiplier(self.down if formed else self.down.T)
         first, *others = (part.T.contiguous() for up in self.ups for part in up.split(inner))
         up = torch.empty_like(first)
         for given, slopes in zip(cotangents.unbind(1), self.slopes, strict=True):
             torch.mul(first, slopes[0], out=up)
             for other, slope in zip(others, slopes[1:], strict=True):
                 up.addcmul_(other, slope)
-            left, right = (
-                (given.contiguous(), down(up)) if formed else (down(given.contiguous()), up)
-            )
-            given.copy_(multiplier(right, reused=False)(left))
+            given.copy_(given @ (self.down @ up.T) if formed else given @ self.down @ up.T)

@@ -8,7 +8,7 @@ rest of the block takes every token of one batch of cotangents at a time.
 """
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -20,14 +20,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from lawful_prereg.engine.architecture import windows
-from lawful_prereg.engine.jacobian_parts import (
-    PROJECTIONS,
-    Mlp,
-    attention_pull,
-    multiplier,
-    weight_of,
-    with_backward,
-)
+from lawful_prereg.engine.jacobian_parts import Mlp, attention_pull, rms_norm, with_backward
 from lawful_prereg.engine.model import LanguageModel
 
 _NAME = "lawful_jacobian"
@@ -56,7 +49,6 @@ class Sweep:
         self.blocks = {layer: _Block() for layer in range(lowest + 1, target + 1)}
         self.skipped: dict[int, tuple[Tensor, Tensor]] = {}
         self.makers: dict[Tensor, int] = {}
-        self.multipliers: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
         self.live = tokens.shape[1] - 1 - skip
         positions = torch.arange(tokens.shape[1], device=model.device)[None]
         for span in (slice(skip), slice(skip, -1))[skip == 0 :]:
@@ -90,7 +82,6 @@ class Sweep:
                 )
                 for made, share in zip(block.borrowed, shares, strict=True):
                     lent[made][span] += share
-            self.multipliers.clear()
             yield layer - 1, torch.cat([stream[span].float().mean(1) for span in spans])
 
     @contextmanager
@@ -111,9 +102,9 @@ class Sweep:
         for layer in self.blocks:
             block: Any = self.model.blocks[layer]
             replace(block.mlp, self._mlp)
-            for part in set(block.modules()) - set(block.mlp.modules()):
-                if isinstance(part, PROJECTIONS):
-                    replace(part, self._project)
+            for part in block.modules():
+                if type(part).__name__.endswith("RMSNorm"):
+                    replace(part, rms_norm)
 
     def _leaf(self, value: Tensor) -> Tensor:
         return value.detach()[:1].clone().expand(self.batch, *value.shape[1:]).requires_grad_()
@@ -131,16 +122,6 @@ class Sweep:
         block.mlp = Mlp(module, forward, states[:1])
         block.mlp_input, block.mlp_output = states, self._leaf(block.mlp.output)
         return block.mlp_output
-
-    def _project(self, module: nn.Module, forward: Any, states: Tensor) -> Tensor:
-        def pull(cotangent: Tensor) -> Sequence[Tensor]:
-            if module not in self.multipliers:
-                self.multipliers[module] = multiplier(weight_of(module).T)
-            return [self.multipliers[module](cotangent.contiguous())]
-
-        if states.ndim != 3:  # A router's input has no axis of copies.
-            return forward(states)  # type: ignore[no-any-return]
-        return with_backward(forward(states.detach()[:1]), pull, states)
 
     def attend(self, module: nn.Module, *inputs: Tensor, **options: Any) -> tuple[Tensor, None]:
         query, key, value = (each.detach()[:1] for each in inputs)

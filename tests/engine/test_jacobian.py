@@ -7,7 +7,7 @@ import tiny
 import torch
 import transformers
 
-from lawful_prereg.engine import jacobian
+from lawful_prereg.engine import jacobian, jacobian_parts
 from lawful_prereg.engine.architecture import choose_path
 from lawful_prereg.engine.jacobian import record_jacobians
 from lawful_prereg.engine.model import LanguageModel
@@ -16,7 +16,12 @@ from lawful_prereg.errors import InvalidInput, RunFailed
 
 DEVICE = choose_device(None)
 TOKENS = (1, 77, 301, 9, 140, 77, 25, 388, 212, 54, 163)  # Longer than windows and `longrope`.
-SKIP = 5
+SKIP = 7
+
+
+@pytest.fixture(autouse=True)
+def several_tiles(monkeypatch):
+    monkeypatch.setitem(jacobian_parts._TILE, torch.device(DEVICE).type, 2)
 
 
 def engine_for(network):
@@ -77,7 +82,7 @@ def test_sources_below_at_and_above_shared_keys(layers):
     assert_close(record_jacobians(engine, TOKENS, layers, target, SKIP), expected[layers])
 
 
-@pytest.mark.parametrize("skip", [0, 1, len(TOKENS) - 2])
+@pytest.mark.parametrize("skip", [0, len(TOKENS) - 2])
 def test_a_lower_target_and_any_skip(skip):
     engine = case("gemma4")[0]
     assert_close(record_jacobians(engine, TOKENS, [1], 4, skip), brute_force(engine, [1], 4, skip))

@@ -1,6 +1,7 @@
 """A study's results, from its locks, ledger and records alone."""
 
 import functools
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -30,12 +31,17 @@ def require_intact(history: History) -> None:
 
 
 def loader(history: History, lock: Lock) -> Callable[[str], pl.DataFrame]:
+    definitions = json.dumps(lock.endpoints.dump())
+
     @functools.cache
     def load(measurement: str) -> pl.DataFrame:
         records = Records(history, measurement, lock)
         if not records.progress.sealed and lock is not history.lock:
             raise InvalidInput(f"{measurement} was amended before its records were sealed")
-        return sorted_by_key(records.read(), records.table)
+        # A value that no endpoint names, even by its bare name, need not be sorted or kept.
+        bare = {name: json.dumps(name.rpartition(".")[2])[1:] for name in records.table.values}
+        unused = [name for name, ending in bare.items() if ending not in definitions]
+        return sorted_by_key(records.read().drop(unused), records.table)
 
     return load
 

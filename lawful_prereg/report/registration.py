@@ -73,7 +73,7 @@ def _design(lock: Lock) -> Iterator[str]:
         yield _bullets([show(item.content, 500) for item in lock.prompts[:_EXAMPLES]])
         rules = lock.protocol.leakage
         yield (
-            f"A test prompt is a near-duplicate at a word-5-gram Jaccard of {rules.near_duplicate:g}"
+            f"Test prompts are near-duplicates at a word-5-gram Jaccard of {rules.near_duplicate:g}"
             f" with a fitting prompt or one of the {len(lock.development):,} development prompts. "
             f"The fewest test prompts allowed: {rules.min_items:,}."
         )

@@ -88,7 +88,11 @@ def inferred(rows: Rows, column: str) -> list[Any]:
     # One "1,250.5" or "NaN" must not turn a column of numbers into text: `numbers` refuses it.
     numeric = len(others) < len(filled) and all(map(_DRESSED.fullmatch, others))
     if numeric and not any(map(_CODE.fullmatch, filled)):
-        values, first = numbers(rows, column, optional=True), dict[float, str]()
+        try:
+            values, first = numbers(rows, column, optional=True), dict[float, Any]()
+        except InvalidInput as error:
+            remedy = "A missing label is an empty cell; labels in JSON are taken as they are"
+            raise InvalidInput(f"{error}. {remedy}") from None
         for row, cell in enumerate(cells):
             # As sections or versions, 1.1 and 1.10 are two labels, which a number would merge.
             fraction = values[row] is not None and values[row] % 1

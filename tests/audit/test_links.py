@@ -43,7 +43,8 @@ def linked(both, tmp_path):
 
 def test_the_later_study_uses_the_selected_layer_and_the_very_vector(both):
     means = both.rows("pilot", "steering")["layer", "kl"].group_by("layer").mean().sort("kl")
-    assert set(both.rows("s", "steering")["layer"]) == {layer := means["layer"][-1]}
+    layer = means["layer"][-1]
+    assert set(both.rows("s", "steering")["layer"]) == {layer}
     old, new = (load_file(both.root / FITTED.format(s))[f"heat@{layer}"] for s in ("pilot", "s"))
     np.testing.assert_allclose(new, old, rtol=1e-6)
     done = lawful(both, "audit", "s")

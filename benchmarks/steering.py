@@ -35,7 +35,9 @@ def main() -> None:
         "subset": options.subset,
         "pushes": [(vectors[f"{name}@11"] * dose / 100).tolist() for name, dose in each],
         "unedited": [dose for _, dose in each].index(0),
-        "answers": [int(lock["tables"]["steering"]["job"][s][0]) for s in ("positive", "negative")],
+        "answers": [
+            int(s[0]) for s in lock["tables"]["steering"]["job"]["answers"][rows["prompt"][0]]
+        ],
     }
     ours, values = float(np.median(times)), rows["logp_positive", "logp_negative", "kl"].to_numpy()
     print(f"Our runs: {', '.join(f'{seconds:.2f} s' for seconds in times)}; the median counts.")

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import transformers
 from torch import Tensor, nn
 
 from lawful_prereg.engine.request import Slabs
+from lawful_prereg.engine.vocabulary import Vocabulary
 from lawful_prereg.errors import InvalidInput, show
 
 _FINAL_NORMS = ("norm", "ln_f", "final_layer_norm", "final_layernorm", "norm_f", "embedding_norm")
@@ -23,7 +25,8 @@ class _Enough(Exception):
 
 
 class LanguageModel:
-    def __init__(self, network: Any) -> None:
+    def __init__(self, network: Any, folder: Path | None = None) -> None:
+        self.folder = folder
         self.network = network.eval().requires_grad_(False)
         self.config = network.config.get_text_config()
         self.stack = network.get_decoder()
@@ -58,7 +61,15 @@ class LanguageModel:
         )
         if missing := sorted(report["missing_keys"]):
             raise InvalidInput(f"the model's files lack the weights {show(missing, 200)}")
-        return cls(network.to(device))
+        return cls(network.to(device), folder)
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        assert self.folder, "the model was not loaded from a folder"
+        return Vocabulary(self.folder, len(self.head.weight))
+
+    def blank_states(self, count: int) -> Tensor:
+        return self.head.weight.new_zeros(count, self.config.hidden_size)
 
     def unembed(self, normed: Tensor, tokens: slice | list[int]) -> Tensor:
         """The linear map to some tokens' logits, in float32 whatever the model's dtype."""
@@ -83,6 +94,13 @@ class LanguageModel:
         normed = self.norm(states.float())
         for span in self.spans(len(states)):
             yield span.start, self.finish(self.unembed(normed, span))
+
+    def logits(self, states: Tensor) -> Tensor:
+        """The same as one array."""
+        found = torch.empty(len(states), len(self.head.weight), device=self.device)
+        for first, slab in self.slabs(states):
+            found[:, first : first + slab.shape[1]] = slab
+        return found
 
     @contextmanager
     def after_blocks(

@@ -10,7 +10,7 @@ from torch import Tensor
 from lawful_prereg.engine.batched import run_batched
 from lawful_prereg.engine.model import LanguageModel
 from lawful_prereg.engine.plain import run_plain
-from lawful_prereg.engine.request import Reading, Request
+from lawful_prereg.engine.request import Reading, Request, without_donors
 from lawful_prereg.engine.shared import run_shared
 from lawful_prereg.errors import InvalidInput, show
 from lawful_prereg.stats.arrays import keep_heap
@@ -29,13 +29,14 @@ class Engine:
         return replace(self, path="plain")
 
     def read(self, requests: Sequence[Request], vectors: Tensor | None = None) -> Reading:
-        vectors = torch.empty(0) if vectors is None else vectors
+        vectors = self.model.blank_states(0).float().cpu() if vectors is None else vectors
         keep_heap()
         with torch.no_grad():
-            if self.path == "plain":
-                return run_plain(self.model, requests, vectors)
             if self.path == "shared":
                 return run_shared(self.model, requests, vectors)
+            requests, vectors = without_donors(requests, vectors, self.read)
+            if self.path == "plain":
+                return run_plain(self.model, requests, vectors)
             return run_batched(self.model, requests, vectors, pad=self.path == "batched")
 
 

@@ -15,6 +15,7 @@ class Distributions:
     """Of each target."""
     top: NDArray[np.int64]
     """Each row's likeliest token; the lowest id among equals."""
+    top_logp: NDArray[np.float64]
     kl: NDArray[np.float64]
     """KL(reference row || row)."""
 
@@ -51,4 +52,4 @@ def summarise(slabs: Slabs, targets: list[tuple[int, int]], references: list[int
             cross = np.array(crosses) + masses[:, reference] * heights
             expected = (np.exp(heights[:, reference]) * cross).sum(axis=0)  # E_reference[log p]
             kl = np.maximum(expected[reference] - expected, 0)
-        return Distributions(picked - normaliser[target_rows], top, kl)
+        return Distributions(picked - normaliser[target_rows], top, best - normaliser, kl)

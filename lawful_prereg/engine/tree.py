@@ -1,8 +1,8 @@
 """The prefix tree of a set of requests.
 
 A node is one token after one history of tokens and edits. A *clean* node has no edit in its
-history. Any other node equals its clean *twin* up to the lowest layer edited in its history, so
-it *joins* the computation only at that layer's output. Nodes are numbered by the layer at which
+history. Any other node equals its clean *twin* up to the earliest stage edited in its history, so
+it *joins* the computation only there. Nodes are numbered by the stage at which
 they join, and then depth first; the nodes that a block works on are therefore always the first n.
 """
 
@@ -12,11 +12,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from lawful_prereg.engine.request import Edit, Request
+from lawful_prereg.engine.request import Donor, Edit, Point, Request
 
 Indices = NDArray[np.int64]
 CLEAN = -1
 _ROOT = -1
+_Kind = tuple[int, str, bool, bool]
+"""An edit's turn at its node, its operation, and whether it has a donor and a reference."""
 
 
 class _Growth:
@@ -45,7 +47,7 @@ class _Growth:
         node, path = clean[first - 1] if first else _ROOT, []
         for position in range(first, len(tokens)):
             here = tuple(e for e in request.edits if e.start <= position < e.stop)
-            join = min(e.layer for e in request.edits if e.start <= position)
+            join = min(e.point.stage for e in request.edits if e.start <= position)
             node = self._child(node, tokens[position], position, here, clean[position], join)
             path.append(node)
         return [clean[at] if at < first else path[at - first] for _, at in request.reads]
@@ -71,6 +73,13 @@ class Tree:
     def __init__(self, requests: Sequence[Request]) -> None:
         growth = _Growth()
         read = {request: growth.add(request) for request in dict.fromkeys(requests)}
+        donors = {
+            d for edits in growth.edits.values() for e in edits for d in (e.vector, e.reference)
+        }
+        donated = {
+            d: growth.clean_path(d.tokens)
+            for d in sorted(d for d in donors if isinstance(d, Donor))
+        }
         parent, token, position, twin, join = np.array(growth.nodes, dtype=np.int64).T
         enter, leave = _depth_first(parent.tolist())
         order = np.lexsort((enter, join))
@@ -79,19 +88,30 @@ class Tree:
         self.twin: Indices = number[twin[order]]
         self._enter, self._leave = enter[order], leave[order]
 
-        self.edits: dict[tuple[int, int], list[tuple[int, Edit]]] = defaultdict(list)
-        """(layer, turn) to the nodes edited: a node's edits at one layer apply in turn."""
+        self._parent = np.append(number, _ROOT)[parent[order]]
         numbers, twins, joins = number.tolist(), self.twin.tolist(), self.join.tolist()
+
+        def source(edit: Edit, origin: int | Donor | None, at: int) -> int:
+            if isinstance(origin, Donor):
+                return int(numbers[donated[origin][at + origin.shift]])
+            return (origin or 0) + (at - edit.start) * (edit.op == "replace")
+
+        self.edits: dict[Point, dict[_Kind, list[tuple[int, int, int, float]]]] = {}
+        """Each edited node with its vector, reference and amount, by point and kind."""
         for node, edits in growth.edits.items():
-            for turn, edit in enumerate(edits):
-                self.edits[edit.layer, turn].append((numbers[node], edit))
+            at = growth.nodes[node][2]
+            for turn, e in enumerate(edits):
+                kind = turn, e.op, isinstance(e.vector, Donor), e.reference is not None
+                self.edits.setdefault(e.point, defaultdict(list))[kind].append(
+                    (numbers[node], source(e, e.vector, at), source(e, e.reference, at), e.amount)
+                )
 
-        self.reads: dict[tuple[int, int], int] = {}
-        """Each distinct (layer, node) that is read, to its row."""
+        self.reads: dict[tuple[Point, int], int] = {}
+        """Each distinct (point, node) that is read, to its row."""
 
-        def row(layer: int, node: int) -> int:
-            node = node if joins[node] <= layer else twins[node]
-            return self.reads.setdefault((layer, node), len(self.reads))
+        def row(point: Point, node: int) -> int:
+            node = node if joins[node] <= point.stage else twins[node]
+            return self.reads.setdefault((point, node), len(self.reads))
 
         rows = {
             request: [row(at[0], numbers[n]) for at, n in zip(request.reads, nodes, strict=True)]
@@ -99,9 +119,15 @@ class Tree:
         }
         self.rows = [rows[request] for request in requests]
 
-    def joined_by(self, layer: int) -> int:
-        """The number of nodes that exist after this layer."""
-        return int(np.searchsorted(self.join, layer, side="right"))
+    def joined_by(self, stage: int) -> int:
+        """The number of nodes that exist at this stage."""
+        return int(np.searchsorted(self.join, stage, side="right"))
+
+    def path_to(self, node: int) -> list[int]:
+        path = [node]
+        while (above := int(self._parent[path[-1]])) != _ROOT:
+            path.append(above)
+        return path[::-1]
 
     def tiles(
         self, window: int | None, least: int

@@ -1,7 +1,7 @@
 """What the runner asks of a computed measurement."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,29 +9,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lawful_prereg.engine.runner import Engine
+from lawful_prereg.measure.lenses import Lenses
 from lawful_prereg.spec.lock import Lock, unpack
+from lawful_prereg.stats.stream import Stream
 
 Arrays = dict[str, NDArray[Any]]
+ReadArrays = Callable[[str], Arrays | None]
 
 
 class BaseJob(ABC):
     def __init__(self, lock: Lock, measurement: str, root: Path) -> None:
         self.lock, self.root, self.table = lock, root, lock.tables[measurement]
-        self.spec: Any = next(m for m in lock.protocol.measurements if m.id == measurement)
-        self._encodings = lock.models[self.table.model or ""].prompts
-        self.prompt_ids: list[str] = self.table.axes[0].keys["prompt"]
+        self.spec: Any = lock.measurement(measurement)
+        self.model = lock.models[self.table.model or ""]
+        self.lenses = Lenses(lock, root)
+        self.prompt_ids: list[str] = self.table.axes[0].keys.get("prompt", [])
 
     def fit(self, engine: Engine) -> Arrays:
         """Arrays that all rows need. They are stored once, and a resumed run reads them back."""
         return {}
 
     def fit_disagreement(self, engine: Engine, claimed: Arrays) -> float:
-        """The largest relative distance of claimed arrays from what `engine` gives."""
-        found = self.fit(engine)
-        if {n: a.shape for n, a in found.items()} != {n: a.shape for n, a in claimed.items()}:
-            return np.inf
-        gaps = [np.linalg.norm(claimed[n] - a) / np.linalg.norm(a) for n, a in found.items()]
-        return float(np.nan_to_num(np.max(gaps, initial=0), nan=np.inf))
+        return arrays_apart(claimed, self.fit(engine))
 
     def use(self, arrays: Arrays) -> None:  # noqa: B027
         """Take what `fit` gave."""
@@ -40,14 +39,30 @@ class BaseJob(ABC):
     def values(self, engine: Engine, rows: Sequence[int]) -> Arrays:
         """The value columns of these rows."""
 
+    def chunk(self, engine: Engine, number: int) -> tuple[Arrays, dict[str, Arrays]]:
+        """A chunk's values, and any named files of arrays that go with it."""
+        return self.values(engine, self.table.span(number)), {}
+
+    def finish(self, read: ReadArrays) -> Iterator[tuple[str, Arrays]]:
+        """Named files of arrays that are made from the stored ones, once all chunks are there."""
+        return iter(())
+
+    def array_gaps(
+        self, engine: Engine, read: ReadArrays, stream: Stream
+    ) -> Iterator[tuple[str, float]]:
+        """For stored files of arrays, their relative distance from what `engine` gives."""
+        yield "fitted", arrays_apart(read("fitted") or {}, self.fit(engine))
+
     def disagreement(self, engine: Engine, rows: Sequence[int], claimed: Arrays) -> float:
         """How far values claimed for some rows are from what `engine` gives, in the units of a
-        log probability. Norms are compared as ratios."""
+        log probability. Norms and vectors are compared as ratios."""
         found, gaps = self.values(engine, rows), []
         for name, column in self.table.columns.items():
             if name in found and column.type == "number":
                 size = np.maximum(self.size_of(name, found), 1)
                 gaps.append(np.abs(claimed[name] - found[name]) / size)
+            elif column.type == "vector":
+                gaps.append(_apart(claimed[name], found[name], axis=1))
         gaps.append(self.discrete_gaps(engine, rows, claimed, found))
         return float(np.nan_to_num(np.concatenate(gaps).max(), nan=np.inf, posinf=np.inf))
 
@@ -55,11 +70,11 @@ class BaseJob(ABC):
         """The magnitude against which a column's rounding errors are measured."""
         return 1
 
-    @abstractmethod
     def discrete_gaps(
         self, engine: Engine, rows: Sequence[int], claimed: Arrays, found: Arrays
     ) -> NDArray[Any]:
         """How much rounding it would take to explain the differences in tokens and ranks."""
+        return np.zeros(len(rows))
 
     def telling(self, rows: range) -> Sequence[int]:
         """The rows most worth checking against the plain path."""
@@ -67,14 +82,27 @@ class BaseJob(ABC):
 
     def longest(self) -> range:
         """The rows of the longest prompt, which is the likeliest to outrun a sliding window."""
-        lengths = [self._encodings[name].ids.count(" ") for name in self.prompt_ids]
+        lengths = [self.model.prompts[name].ids.count(" ") for name in self.prompt_ids] or [0]
         place, each = int(np.argmax(lengths)), self.table.rows // len(lengths)
         return range(place * each, (place + 1) * each)
 
-    def tokens(self, prompt: int) -> tuple[int, ...]:
-        return unpack(self._encodings[self.prompt_ids[prompt]].ids)
+    def tokens(self, prompt: str) -> tuple[int, ...]:
+        return unpack(self.model.prompts[prompt].ids)
 
     def places(self, rows: Sequence[int]) -> list[tuple[int, ...]]:
         """Each row's place on every axis."""
         shape = [len(axis) for axis in self.table.axes]
         return list(zip(*(at.tolist() for at in np.unravel_index(rows, shape)), strict=True))
+
+
+def arrays_apart(claimed: Arrays, found: Arrays) -> float:
+    if {n: a.shape for n, a in found.items()} != {n: a.shape for n, a in claimed.items()}:
+        return np.inf
+    gaps = [_apart(claimed[name], array, axis=None) for name, array in found.items()]
+    return float(np.nan_to_num(np.max(gaps, initial=0), nan=np.inf))
+
+
+def _apart(claimed: NDArray[Any], found: NDArray[Any], axis: int | None) -> Any:
+    found = found.astype(np.float64)
+    size = np.maximum(np.linalg.norm(found, axis=axis), 1e-30)
+    return np.linalg.norm(claimed - found, axis=axis) / size

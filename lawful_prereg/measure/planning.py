@@ -2,17 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from lawful_prereg.errors import InvalidInput, show
 from lawful_prereg.spec.base import MAX_ROWS, Labels
 from lawful_prereg.spec.directions import Direction
-from lawful_prereg.spec.lock import Axis, Column, Design
+from lawful_prereg.spec.lenses import FitLens
+from lawful_prereg.spec.lock import Axis, Column, Design, PinnedLens, Table
 from lawful_prereg.spec.measurements import ColumnType, Position
 from lawful_prereg.spec.prompts import Answers, Item
 from lawful_prereg.spec.protocol import Use
 
 CHUNK_TOKENS = 2048
+_REPEATS = ("layer", "layer.depth", "dose", "position", "lens", "lens.fit", "direction.fit", "fit")
+AnswerIds = list[list[list[int]]]
+"""The tokens of each positive answer, and of each negative one."""
 
 
 @dataclass(frozen=True)
@@ -26,24 +30,72 @@ class Prompt:
     """The span of `ids` that spells the text. Around it are tokens that the tokenizer added."""
 
 
+class Record(NamedTuple):
+    """Of a corpus."""
+
+    number: int
+    text: str
+    ids: tuple[int, ...]
+
+
 class Planning(Protocol):
     design: Design
     model: dict[str, Any]
-    """Its `blocks` and `width`, among others."""
+    """Its `name` in the study, `blocks`, `width`, `heads`, `vocabulary`, `context` and `ends`."""
 
     def cohort(self, name: str | None) -> tuple[list[Prompt], Use]:
         """Its prompts in the order of their token ids, which puts common prefixes together."""
 
     def layers(self, name: str) -> list[int]: ...
 
-    def answer_ids(
-        self, prompts: list[Prompt], answers: list[Answers]
-    ) -> list[tuple[list[int], list[int]]]: ...
+    def layer_axis(self, name: str) -> Axis: ...
+
+    def heads(self, sites: Sequence[str], heads: list[int] | None) -> list[int]:
+        """The query heads meant, if `head` is among the sites, all of which the model must have."""
+
+    def answer_ids(self, prompts: list[Prompt], answers: list[Answers]) -> list[AnswerIds]: ...
 
     def positions(self, prompts: list[Prompt], position: Position) -> list[range]: ...
 
-    def directions(self, names: list[str], layers: list[int]) -> list[tuple[Direction, Any]]:
+    def pieces(self, ids: list[int]) -> list[str]: ...
+
+    def term(self, term: str) -> list[int]: ...
+
+    def directions(
+        self, names: list[str], layers: list[int], site: str
+    ) -> list[tuple[Direction, Any]]:
         """The named recipes and those that they build on, in order, each with what it resolved."""
+
+    def lens(self, name: str, layers: list[int]) -> PinnedLens:
+        """It must have these layers."""
+
+    def offer_lens(self, spec: FitLens, table: Table) -> None:
+        """Make a fit known to the measurements after it."""
+
+    def corpus_records(self, spec: FitLens) -> tuple[list[list[Record]], dict[str, Any]]:
+        """Each fit's records, and the corpus's digests."""
+
+
+def computed_table(
+    planning: Planning, axes: list[Axis], values: Mapping[str, ColumnType | Column], **fields: Any
+) -> Table:
+    planned = [name for axis in axes for name in (*axis.keys, *axis.labels)]
+    design = planning.design if "prompt" in planned else Design()
+    doses: dict[str, ColumnType] = {"dose": "number"} if "dose" in planned else {}
+    return Table(
+        axes=axes,
+        columns=describe_columns(axes, {**doses, **values}),
+        design=design.with_repeats(*(name for name in planned if name in _REPEATS)),
+        provenance="computed",
+        model=planning.model["name"],
+        **{"chunks": []} | fields,
+    )
+
+
+def prompt_axis(prompts: Sequence[Prompt], key: str = "prompt") -> Axis:
+    """The prompts, which may repeat, with their labels."""
+    labels = labelled_axis(key, dict(enumerate(prompt.item.labels for prompt in prompts))).labels
+    return Axis(keys={key: [prompt.item.id for prompt in prompts]}, labels=labels)
 
 
 def labelled_axis(key: str, entries: Mapping[Any, Labels]) -> Axis:
@@ -88,14 +140,19 @@ def type_of(name: str, values: Sequence[Any]) -> ColumnType:
     raise InvalidInput(f"{name} mixes types, as in {show(list(examples.values()))}; use one")
 
 
-def _common(one: tuple[int, ...], other: tuple[int, ...]) -> int:
+def common(one: tuple[int, ...], other: tuple[int, ...]) -> int:
     pairs = enumerate(zip(one, other, strict=False))
     return next((i for i, (a, b) in pairs if a != b), min(len(one), len(other)))
 
 
 def distinct_prefixes(prompts: Sequence[Prompt]) -> int:
     ids = [prompt.ids for prompt in prompts]
-    return sum(map(len, ids)) - sum(map(_common, ids, ids[1:]))
+    return sum(map(len, ids)) - sum(map(common, ids, ids[1:]))
+
+
+def budget(length: int, cost: int) -> int:
+    """The tokens that a chunk may compute. It grows with a long prompt, which each chunk rereads."""
+    return max(CHUNK_TOKENS, min(8 * length, 8 * CHUNK_TOKENS), length + cost, length * 9 // 8)
 
 
 def cut_chunks(prompts: Sequence[Prompt], rows_each: int, row_costs: Sequence[int]) -> list[int]:
@@ -108,15 +165,12 @@ def cut_chunks(prompts: Sequence[Prompt], rows_each: int, row_costs: Sequence[in
     previous: tuple[int, ...] = ()
     for prompt, cost in zip(prompts, row_costs, strict=True):
         length = len(prompt.ids)
-        budget = max(
-            CHUNK_TOKENS, min(8 * length, 8 * CHUNK_TOKENS), length + cost, length * 9 // 8
-        )
-        common = _common(previous, prompt.ids)
-        if used and used + length - common + rows_each * cost > budget:
+        room, shared = budget(length, cost), common(previous, prompt.ids)
+        if used and used + length - shared + rows_each * cost > room:
             ends.append(done)
-            used = common = 0
-        fit = rows_each if used else (budget - length) // cost
+            used = shared = 0
+        fit = rows_each if used else (room - length) // cost
         ends += range(done + fit, done + rows_each, fit)
-        used += length - common + ((rows_each - 1) % fit + 1) * cost
+        used += length - shared + ((rows_each - 1) % fit + 1) * cost
         previous, done = prompt.ids, done + rows_each
     return [*ends, done]

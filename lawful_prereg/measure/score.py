@@ -14,13 +14,13 @@ from lawful_prereg.measure.job import Arrays, BaseJob
 from lawful_prereg.measure.planning import (
     Planning,
     Prompt,
+    computed_table,
     cut_chunks,
-    describe_columns,
     distinct_prefixes,
-    labelled_axis,
+    prompt_axis,
 )
 from lawful_prereg.spec import measurements
-from lawful_prereg.spec.lock import Axis, Table, pack, unpack
+from lawful_prereg.spec.lock import Table, pack, unpack
 
 VALUES: dict[str, measurements.ColumnType] = {
     "logp_positive": "number",
@@ -33,59 +33,84 @@ VALUES: dict[str, measurements.ColumnType] = {
 
 
 class AnswerPlan:
-    """The prompts of a measurement, and their answers as tokens."""
+    """Some prompts' answers, as tokens."""
 
-    def __init__(self, spec: measurements.Answered, planning: Planning) -> None:
-        self.prompts: list[Prompt]
-        self.prompts, use = planning.cohort(spec.cohort)
-        answers = [pair for p in self.prompts if (pair := p.item.answers or spec.answers)]
-        if len(answers) < len(self.prompts):
-            lacking = next(p.item.id for p in self.prompts if not p.item.answers)
+    def __init__(
+        self, spec: measurements.Answered, planning: Planning, prompts: list[Prompt]
+    ) -> None:
+        answers = [pair for p in prompts if (pair := p.item.answers or spec.answers)]
+        if len(answers) < len(prompts):
+            lacking = next(p.item.id for p in prompts if not p.item.answers)
             raise InvalidInput(
                 f"answers: give them here, or on every prompt ({show(lacking)} has none)"
             )
-        ids = planning.answer_ids(self.prompts, answers)
-        self.forced = [len(positive) + len(negative) - 2 for positive, negative in ids]
+        self.ids = planning.answer_ids(prompts, answers)
+        self.forced = [sum(len(t) - 1 for side in pair for t in side) for pair in self.ids]
         """For each prompt, the answer tokens that must be fed to the model."""
-        self.axis: Axis = labelled_axis("prompt", {p.item.id: p.item.labels for p in self.prompts})
-        self.job = {"positive": [pack(a) for a, _ in ids], "negative": [pack(b) for _, b in ids]}
-        self.fields: dict[str, Any] = {
-            "provenance": "computed",
-            "model": "model",
-            "use": use,
-            "answers": sorted(
-                {text for pair in answers for text in (pair.positive, pair.negative)}
-            ),
+        self.texts = sorted({text for pair in answers for side in pair.sides for text in side})
+        self.job = {
+            "answers": {
+                prompt.item.id: [list(map(pack, side)) for side in pair]
+                for prompt, pair in zip(prompts, self.ids, strict=True)
+            }
         }
 
 
 def plan(spec: measurements.Score, planning: Planning) -> Table:
-    answers = AnswerPlan(spec, planning)
-    return Table(
-        axes=[answers.axis],
-        columns=describe_columns([answers.axis], VALUES),
-        design=planning.design,
-        chunks=cut_chunks(answers.prompts, 1, [1 + tokens for tokens in answers.forced]),
-        cost=distinct_prefixes(answers.prompts) + sum(answers.forced),
+    prompts, use = planning.cohort(spec.cohort)
+    answers = AnswerPlan(spec, planning, prompts)
+    return computed_table(
+        planning,
+        [prompt_axis(prompts)],
+        VALUES,
+        use=use,
+        chunks=cut_chunks(prompts, 1, [1 + tokens for tokens in answers.forced]),
+        cost=distinct_prefixes(prompts) + sum(answers.forced),
+        answers=answers.texts,
         job=answers.job,
-        **answers.fields,
     )
 
 
 class Job(BaseJob):
     vectors: Tensor | None = None
 
+    def sides(self, prompt: str) -> list[list[tuple[int, ...]]]:
+        """The tokens of each positive answer, and of each negative one."""
+        return [list(map(unpack, side)) for side in self.table.job["answers"][prompt]]
+
+    def prompts_of(self, rows: Sequence[int]) -> list[str]:
+        return [self.prompt_ids[place[0]] for place in self.places(rows)]
+
     def questions(self, rows: Sequence[int]) -> list[Question]:
-        prompts = [place[0] for place in self.places(rows)]
-        sides = self.table.job["positive"], self.table.job["negative"]
-        asked = {
-            p: Question(self.tokens(p), tuple(unpack(s[p]) for s in sides)) for p in {*prompts}
-        }
+        prompts = self.prompts_of(rows)
+        asked = {p: Question(self.tokens(p), tuple(sum(self.sides(p), []))) for p in {*prompts}}
         return [asked[prompt] for prompt in prompts]
 
     def values(self, engine: Engine, rows: Sequence[int]) -> Arrays:
         questions = self.questions(rows)
-        return answer_values(questions, answer(engine, questions))
+        return self.answer_values(rows, questions, answer(engine, questions))
+
+    def by_side(self, rows: Sequence[int], scores: NDArray[Any]) -> list[NDArray[Any]]:
+        """The log of the sum over each side's answers, from [rows, answers] logs."""
+        counts = [len(self.table.job["answers"][prompt][0]) for prompt in self.prompts_of(rows)]
+        positive = np.arange(scores.shape[1]) < np.array(counts)[:, None]
+        with np.errstate(invalid="ignore"):
+            sides = (np.where(side, scores, -np.inf) for side in (positive, ~positive))
+            return [np.logaddexp.reduce(side, axis=1) for side in sides]
+
+    def answer_values(
+        self, rows: Sequence[int], questions: Sequence[Question], answered: Answered
+    ) -> Arrays:
+        positive, negative = self.by_side(rows, answered.logp)
+        tops = zip(questions, answered.top.tolist(), strict=True)
+        return {
+            "logp_positive": positive,
+            "logp_negative": negative,
+            "margin": positive - negative,
+            "answer_mass": np.exp(positive) + np.exp(negative),
+            "top_token": answered.top,
+            "top_is_answer": np.array([_begins(question, top) for question, top in tops]),
+        }
 
     def discrete_gaps(
         self, engine: Engine, rows: Sequence[int], claimed: Arrays, found: Arrays
@@ -93,25 +118,23 @@ class Job(BaseJob):
         gaps = np.zeros(len(rows))
         for i, question in enumerate(self.questions(rows)):
             token, top = int(claimed["top_token"][i]), int(found["top_token"][i])
-            begins = any(tokens[0] == token for tokens in question.answers)
-            if claimed["top_is_answer"][i] != begins or not 0 <= token < len(
-                engine.model.head.weight
-            ):
+            if claimed["top_is_answer"][i] != _begins(question, token):
                 gaps[i] = np.inf
             elif token != top:
-                rivals = question._replace(answers=((top,), (token,)))
-                gaps[i] = np.ptp(answer(engine, [rivals], self.vectors).logp)
+                gaps[i] = shortfall(engine, question, token, top, self.vectors)
         return gaps
 
 
-def answer_values(questions: Sequence[Question], answered: Answered) -> Arrays:
-    positive, negative = answered.logp.T
-    beginnings = np.array([[tokens[0] for tokens in question.answers] for question in questions])
-    return {
-        "logp_positive": positive,
-        "logp_negative": negative,
-        "margin": positive - negative,
-        "answer_mass": np.exp(positive) + np.exp(negative),
-        "top_token": answered.top,
-        "top_is_answer": (beginnings == answered.top[:, None]).any(axis=1),
-    }
+def shortfall(
+    engine: Engine, question: Question, token: int, top: int, vectors: Tensor | None
+) -> float:
+    """How far a token that is claimed to be the likeliest falls below the one that is."""
+    if not 0 <= token < len(engine.model.head.weight):
+        return np.inf
+    return float(
+        np.ptp(answer(engine, [question._replace(answers=((top,), (token,)))], vectors).logp)
+    )
+
+
+def _begins(question: Question, token: int) -> bool:
+    return any(tokens[0] == token for tokens in question.answers)

@@ -1,4 +1,4 @@
-"""`steer`: the answers after h ← h + dose × direction at one layer.
+"""`steer`: the answers after a direction is added to some states, or ablated from them.
 
 Keys: prompt, layer, direction, dose. The edit stays at its prompt positions while an answer's
 later tokens are scored.
@@ -15,70 +15,53 @@ from lawful_prereg.engine.request import Edit, Request
 from lawful_prereg.engine.runner import Engine
 from lawful_prereg.errors import Problems
 from lawful_prereg.measure import score
-from lawful_prereg.measure.directions import build_directions, vector_name
+from lawful_prereg.measure.directions import build_directions
 from lawful_prereg.measure.job import Arrays
 from lawful_prereg.measure.planning import (
     Planning,
+    computed_table,
     cut_chunks,
-    describe_columns,
     distinct_prefixes,
-    labelled_axis,
+    prompt_axis,
 )
-from lawful_prereg.spec.lock import Axis, Table
-from lawful_prereg.spec.measurements import Steer
+from lawful_prereg.measure.steering import Edits, SteeringPlan
+from lawful_prereg.spec.lock import Table
+from lawful_prereg.spec.measurements import ColumnType, Steer
 from lawful_prereg.stats.arrays import group_means
+
+VALUES: dict[str, ColumnType] = {"kl": "number", "state_norm": "number", "edit_norm": "number"}
 
 
 def plan(spec: Steer, planning: Planning) -> Table:
-    problems = Problems()
+    problems, (prompts, use) = Problems(), planning.cohort(spec.cohort)
     with problems.at():
-        layers = planning.layers(spec.layers)
-        recipes = planning.directions(spec.directions, layers)
+        steering = SteeringPlan(spec, planning, prompts)
     with problems.at():
-        spans = planning.positions(planning.cohort(spec.cohort)[0], spec.position)
-    with problems.at():
-        answers = score.AnswerPlan(spec, planning)
+        answers = score.AnswerPlan(spec, planning, prompts)
     problems.raise_any()
-    members = {m: r.labels for r, _ in recipes if r.id in spec.directions for m in r.members()}
-    axes = [
-        answers.axis,
-        Axis(keys={"layer": layers}),
-        labelled_axis("direction", members),
-        Axis(keys={"dose": spec.doses}),
-    ]
-    numbers = dict.fromkeys(("dose", "kl", "state_norm", "edit_norm"), score.VALUES["margin"])
-    columns = describe_columns(axes, score.VALUES | numbers)
     costs = [
         len(prompt.ids) - span.start + forced
-        for prompt, span, forced in zip(answers.prompts, spans, answers.forced, strict=True)
+        for prompt, span, forced in zip(prompts, steering.spans, answers.forced, strict=True)
     ]
-    edits = len(members) * sum(dose != 0 for dose in spec.doses)
-    above = sum(1 - (layer + 1) / planning.model["blocks"] for layer in layers)
-    return Table(
-        axes=axes,
-        columns=columns,
-        design=planning.design.with_repeats("layer", "dose"),
-        chunks=cut_chunks(answers.prompts, len(layers) * len(members) * len(spec.doses), costs),
-        cost=distinct_prefixes(answers.prompts) + round(sum(costs) * edits * above),
-        directions=[recipe.id for recipe, _ in recipes],
-        job=answers.job
-        | {
-            "start": [span.start for span in spans],
-            "stop": [span.stop for span in spans],
-            "directions": {recipe.id: resolved for recipe, resolved in recipes},
-        },
-        **answers.fields,
+    axes = [prompt_axis(prompts), *steering.axes]
+    table = computed_table(planning, axes, score.VALUES | VALUES, use=use, **steering.fields)
+    return table.model_copy(
+        update={
+            "chunks": cut_chunks(prompts, steering.edits, costs),
+            "cost": distinct_prefixes(prompts) + round(sum(costs) * steering.work),
+            "answers": answers.texts,
+            "job": answers.job | steering.job,
+        }
     )
 
 
 class Job(score.Job):
     def fit(self, engine: Engine) -> Arrays:
-        return build_directions(engine, self.lock, self.table, self.root)
+        return build_directions(engine, self.lock, self.table, self.spec, self.lenses)
 
     def use(self, arrays: Arrays) -> None:
-        self.layers, self.directions = self.table.levels("layer"), self.table.levels("direction")
-        names = [vector_name(name, layer) for layer in self.layers for name in self.directions]
-        self.vectors = torch.from_numpy(np.stack([arrays[name] for name in names]))
+        self.edits = Edits(self.spec, self.table, arrays)
+        self.vectors = self.edits.vectors
 
     def telling(self, rows: range) -> Sequence[int]:
         doses = self.spec.doses
@@ -89,37 +72,39 @@ class Job(score.Job):
 
     def questions(self, rows: Sequence[int]) -> list[Question]:
         return [
-            question._replace(edits=(edit,)) if edit.amount else question
-            for question, edit in zip(super().questions(rows), self._edits(rows), strict=True)
-        ]
-
-    def _edits(self, rows: Sequence[int]) -> list[Edit]:
-        relative, job = self.spec.dose_unit == "percent_of_norm", self.table.job
-        return [
-            Edit(
-                self.layers[layer],
-                job["start"][prompt],
-                job["stop"][prompt],
-                layer * len(self.directions) + direction,
-                self.spec.doses[dose] / (100 if relative else 1),
-                relative,
-            )
-            for prompt, layer, direction, dose in self.places(rows)
+            question._replace(edits=edits) if edits[0].amount else question
+            for question, place in zip(super().questions(rows), self.places(rows), strict=True)
+            for edits in [self.edits.at(*place)]
         ]
 
     def values(self, engine: Engine, rows: Sequence[int]) -> Arrays:
-        questions, states = self.questions(rows), []
-        for question, edit in zip(questions, self._edits(rows), strict=True):
-            reads = tuple((edit.layer, position) for position in range(edit.start, edit.stop))
-            states += [Request(question.prompt, edits, reads) for edits in ((), question.edits)]
-        answered = answer(engine, questions, self.vectors, states)
-        before, after = (
-            answered.states[[row for rows in answered.extra[side::2] for row in rows]].float()
-            for side in (0, 1)
-        )
-        owners = np.repeat(np.arange(len(rows)), [len(read) for read in answered.extra[::2]])
-        return score.answer_values(questions, answered) | {
-            "kl": answered.kl,
-            "state_norm": group_means(before.norm(dim=-1).cpu().numpy(), owners),
-            "edit_norm": group_means((after - before).norm(dim=-1).cpu().numpy(), owners),
-        }
+        lowest = [self.edits.at(*place)[0] for place in self.places(rows)]
+        return edited_values(self, engine, rows, lowest)[0]
+
+
+def edited_values(
+    job: score.Job, engine: Engine, rows: Sequence[int], watched: list[Edit], clean: bool = False
+) -> tuple[Arrays, Arrays]:
+    """The values of edited rows, with the norms at each row's `watched` edit; and, if asked for,
+    the values of the same rows unedited."""
+    questions, states = job.questions(rows), []
+    for question, edit in zip(questions, watched, strict=True):
+        reads = tuple((edit.point, position) for position in range(edit.start, edit.stop))
+        states += [Request(question.prompt, edits, reads) for edits in ((), question.edits)]
+    asked = questions + [question._replace(edits=()) for question in questions] * clean
+    answered = answer(engine, asked, job.vectors, states)
+    before, after = (
+        answered.states[[row for read in answered.extra[side::2] for row in read]].float()
+        for side in (0, 1)
+    )
+    owners = np.repeat(np.arange(len(rows)), [len(read) for read in answered.extra[::2]])
+
+    def mean_norm(vectors: torch.Tensor) -> Any:
+        return group_means(vectors.norm(dim=-1).cpu().numpy(), owners)
+
+    values = job.answer_values([*rows] * (1 + clean), asked, answered) | {"kl": answered.kl}
+    norms = {"state_norm": mean_norm(before), "edit_norm": mean_norm(after - before)}
+    return (
+        {name: column[: len(rows)] for name, column in values.items()} | norms,
+        {name: column[len(rows) :] for name, column in values.items()},
+    )

@@ -14,6 +14,7 @@ class Earlier:
     def __init__(self, paths: StudyPaths) -> None:
         self.paths = paths
         self.files: dict[str, str] = {}
+        self.withheld: list[str] = []
         self.links: list[Link] = []
         self.models: list[tuple[str, list[str]]] = []
         """Each linked study with its model's weights, which must be this study's too."""
@@ -25,16 +26,20 @@ class Earlier:
 
     def arrays(self, study: str, measurement: str, name: str = FITTED) -> str:
         """The path of a file of arrays that a measurement sealed."""
-        history = self._sealed(study)
+        history = self.sealed(study)
         progress = history.progress(measurement)
         if (file := f"{name}.safetensors") not in progress.files:
             raise InvalidInput(f"the measurement {measurement} of {study} stored no such arrays")
         path = self.paths.name(progress.folder / file)
+        if progress.withheld and path not in self.withheld:
+            if not (progress.folder / file).exists():
+                raise InvalidInput(f"{path} was withheld; ask for it, or fit the lens again")
+            self.withheld.append(path)
         self._link(history, Link(study=study, head=history.last_result.digest, file=path))
         return path
 
     def layer(self, selected: Selected) -> int:
-        history = self._sealed(selected.study)
+        history = self.sealed(selected.study)
         chosen = selection_outcome(history, selected.id)
         if not isinstance(chosen, int) or isinstance(chosen, bool):
             found = "no candidate" if chosen is None else f"{show(chosen)}, which is no layer"
@@ -45,7 +50,7 @@ class Earlier:
         )
         return chosen
 
-    def _sealed(self, study: str) -> History:
+    def sealed(self, study: str) -> History:
         paths = StudyPaths(self.paths.root, study)
         if study == self.paths.study or not paths.frozen.exists():
             raise InvalidInput(f"{study} is not an earlier, frozen study of this workspace")

@@ -1,5 +1,6 @@
 """Text to token ids. Everything is tokenized in its context, and nothing is cut."""
 
+import itertools
 import re
 from datetime import date
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import jinja2
 
 from lawful_prereg.errors import InvalidInput, Problems, show
-from lawful_prereg.measure.planning import Prompt
+from lawful_prereg.measure.planning import AnswerIds, Prompt
 from lawful_prereg.spec.prompts import Answers, Item, Rendering
 
 _BATCH = 1024
@@ -94,26 +95,26 @@ class Encoder:
             raise InvalidInput(f"prompt {show(item.id)}: the chat template says: {error}") from None
         return text
 
-    def answers(
-        self, prompts: list[Prompt], answers: list[Answers]
-    ) -> list[tuple[list[int], list[int]]]:
-        problems, found = Problems(), []
-        joined = [
-            self._ids(
-                [p.text + getattr(pair, side) for p, pair in zip(prompts, answers, strict=True)]
-            )
-            for side in ("positive", "negative")
-        ]
-        for prompt, pair, *both in zip(prompts, answers, *joined, strict=True):
+    def record(self, text: str) -> list[int]:
+        return self._around[0] + self._ids([text])[0]
+
+    def answers(self, prompts: list[Prompt], answers: list[Answers]) -> list[AnswerIds]:
+        problems, found, pairs = Problems(), [], list(zip(prompts, answers, strict=True))
+        texts = ((p.text, text) for p, pair in pairs for side in pair.sides for text in side)
+        batches = iter(lambda: [a + b for a, b in itertools.islice(texts, _BATCH)], [])
+        joined = (ids for batch in batches for ids in self._ids(batch))
+        for prompt, pair in pairs:
+            wholes = [[(text, next(joined)) for text in side] for side in pair.sides]
             with problems.at(f"prompt {show(prompt.item.id)}"):
-                positive = self._answer(prompt, pair.positive, both[0])
-                negative = self._answer(prompt, pair.negative, both[1])
-                if positive[: len(negative)] == negative[: len(positive)]:
-                    raise InvalidInput(
-                        f"of the answers {show(pair.positive)} and {show(pair.negative)}, one "
-                        "begins with all of the other's tokens; make them exclude each other"
-                    )
-                found.append((positive, negative))
+                ids = [[self._answer(prompt, *whole) for whole in side] for side in wholes]
+                named = sorted(zip(sum(ids, []), sum(pair.sides, []), strict=True))
+                for (short, one), (long, other) in itertools.pairwise(named):
+                    if long[: len(short)] == short:
+                        raise InvalidInput(
+                            f"of the answers {show(one)} and {show(other)}, one begins with all "
+                            "of the other's tokens; make them exclude each other"
+                        )
+                found.append(ids)
         problems.raise_any()
         return found
 
@@ -158,9 +159,11 @@ class Encoder:
         pieces = self.pieces(self._ids([" " + word.strip()])[0])
         raise InvalidInput(f"{show(word)} is not one token but {show(pieces)}; choose another word")
 
-    def term(self, term: str) -> list[int]:
-        forms = (term.strip(), term.strip().capitalize(), term.strip().lower())
+    def term(self, words: list[str]) -> list[int]:
+        """The spellings of a term and its synonyms."""
+        forms = [f for w in map(str.strip, words) for f in (w, w.capitalize(), w.lower())]
         return self.single_tokens([space + form for form in forms for space in (" ", "")])
 
     def pieces(self, ids: list[int]) -> list[str]:
-        return [self.tokenizer.decode([token]) for token in ids]
+        spelt = {token: self.tokenizer.decode([token]) for token in set(ids)}
+        return [spelt[token] for token in ids]

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from lawful_prereg.errors import InvalidInput, Refused, RunFailed, show
+from lawful_prereg.measure.hub import from_hub
 from lawful_prereg.seal.canonical import read_json
 from lawful_prereg.seal.layout import StudyPaths
 from lawful_prereg.seal.pins import ELSEWHERE, MODEL_FILES
@@ -46,15 +47,14 @@ def locate(paths: StudyPaths, model: PinnedModel) -> Path:
 
 
 def _download(model_id: str, revision: str | None) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
     class Bar(tqdm):
         def __init__(self, *args: object, **options: object) -> None:
             super().__init__(*args, **options | {"delay": 2})  # type: ignore[no-untyped-call]
 
-    name = show(model_id + (f"@{revision}" if revision else ""), 300)
-    try:
+    with from_hub(model_id, revision):
         return Path(
             snapshot_download(
                 model_id,
@@ -64,14 +64,3 @@ def _download(model_id: str, revision: str | None) -> Path:
                 tqdm_class=Bar,
             )
         )
-    except errors.GatedRepoError:
-        cause = "is gated; accept its terms on huggingface.co, then run `hf auth login`"
-    except errors.RevisionNotFoundError:
-        cause = "has no such revision on the Hub"
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        cause = "is neither a folder nor a Hub model that you can read; check its spelling"
-    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled):
-        cause = "is not in the cache, and the Hub did not supply it; check its name and the network"
-    except (errors.HfHubHTTPError, OSError) as error:
-        cause = f"could not be downloaded: {str(error).splitlines()[0]}"
-    raise InvalidInput(f"{name} {cause}")

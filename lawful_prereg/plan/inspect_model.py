@@ -13,7 +13,7 @@ from lawful_prereg.spec.protocol import Attention, LanguageModel
 
 
 def inspect_model(spec: LanguageModel, folder: Path) -> tuple[dict[str, Any], Encoder]:
-    """The fields of its pin that the config decides, and its tokenizer."""
+    """What the config says of it, and its tokenizer."""
     names = [path.name for path in model_files(folder)]
     if "config.json" not in names:
         raise InvalidInput("it has no config.json")
@@ -41,10 +41,21 @@ def inspect_model(spec: LanguageModel, folder: Path) -> tuple[dict[str, Any], En
         "path": choose_path(config),
         "blocks": text.num_hidden_layers,
         "width": text.hidden_size,
+        "heads": getattr(text, "num_attention_heads", 1),
+        "vocabulary": text.vocab_size,
+        "context": getattr(text, "max_position_embeddings", None),
+        "ends": _ends(folder, config, text, tokenizer),
     }
-    return fields, Encoder(
-        tokenizer, getattr(text, "max_position_embeddings", None), text.vocab_size
-    )
+    return fields, Encoder(tokenizer, fields["context"], text.vocab_size)
+
+
+def _ends(folder: Path, *sources: Any) -> list[int]:
+    """The tokens that end a continuation: those that `generate` of transformers would stop at."""
+    if (folder / "generation_config.json").is_file():
+        sources = (transformers.GenerationConfig.from_pretrained(folder), *sources)
+    named = (getattr(source, "eos_token_id", None) for source in sources)
+    found = next((ids for ids in named if ids is not None), [])
+    return sorted(found) if isinstance(found, list) else [found]
 
 
 def _attention(asked: Attention | None, config: Any) -> Attention:

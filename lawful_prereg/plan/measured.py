@@ -11,7 +11,19 @@ from lawful_prereg.seal.canonical import digest_json
 from lawful_prereg.seal.pins import model_changes, pin_model_files, pinned_file_changes
 from lawful_prereg.spec.lock import Encoding, Lock, PinnedModel, Table, pack
 
-FIELDS = ("layers", "directions", "prompts", "cohorts", "models", "files", "links", "tables")
+FIELDS = (
+    "layers",
+    "directions",
+    "prompts",
+    "cohorts",
+    "models",
+    "files",
+    "withheld",
+    "lenses",
+    "synonyms",
+    "links",
+    "tables",
+)
 
 
 def resolve_measured(
@@ -25,7 +37,7 @@ def resolve_measured(
     measurements, models = draft.protocol.measurements, {}
     if any(m.kind != "table" for m in measurements):
         with problems.at():
-            models["model"] = _pin_model(planner, previous)
+            models["model"] = planner.pinned = _pin_model(planner, previous)
     tables: dict[str, Table] = {}
     for measurement in measurements:
         if models or measurement.kind == "table":
@@ -37,11 +49,14 @@ def resolve_measured(
     used = {recipe for table in tables.values() for recipe in table.directions}
     return {
         "layers": dict(sorted(planner.layer_sets.items())),
-        "directions": [draft.directions[recipe] for recipe in sorted(used)],
+        "directions": [planner.recipes[recipe] for recipe in sorted(used)],
         "prompts": draft.items,
         "cohorts": {c: [p.item.id for p in found] for c, found in sorted(planner.cohorts.items())},
         "models": models,
         "files": planner.earlier.files,
+        "withheld": planner.earlier.withheld,
+        "lenses": dict(sorted(planner.lenses.items())),
+        "synonyms": planner.synonyms,
         "links": planner.earlier.links,
         "tables": tables,
     }, planner.tokens
@@ -68,7 +83,7 @@ def _pin_model(planner: Planner, previous: Lock | None) -> PinnedModel:
         files = pin_model_files(folder)
     except InvalidInput as error:
         raise InvalidInput(f"{place}: {error}") from None
-    planner.take_model(fields, encoder)
+    planner.take_model(fields | {"name": "model"}, encoder)
     terms = sorted({term for prompt in planner.prompts for term in prompt.item.tracked})
     prompts = {
         p.item.id: Encoding(
@@ -81,8 +96,8 @@ def _pin_model(planner: Planner, previous: Lock | None) -> PinnedModel:
         commit=commit,
         files=files,
         prompts=prompts,
-        terms={term: encoder.term(term) for term in terms},
-        **fields,
+        terms={term: encoder.term([term, *planner.synonyms.get(term, [])]) for term in terms},
+        **{name: value for name, value in fields.items() if name in PinnedModel.model_fields},
     )
 
 
@@ -91,7 +106,10 @@ def _same_inputs(draft: Draft, lock: Lock) -> bool:
     manifests = [*now.manifests.prompts, *now.manifests.layers, *now.manifests.directions]
     folders = [(m, local_folder(draft.paths, m.id)) for m in lock.models.values() if not m.commit]
     return (
-        all(getattr(now, f) == getattr(then, f) for f in ("model", "cohorts", "measurements"))
+        all(
+            getattr(now, f) == getattr(then, f)
+            for f in ("model", "lenses", "cohorts", "measurements")
+        )
         and manifests
         == [*then.manifests.prompts, *then.manifests.layers, *then.manifests.directions]
         and all(draft.sources[name].digest == lock.sources[name].digest for name in manifests)
@@ -111,7 +129,12 @@ def binding(draft: Draft, measured: dict[str, Any], measurement: str) -> str:
             "seed": draft.protocol.seed,
             "files": {name: file.canonical or file.digest for name, file in model.files.items()},
             "engine": [model.dtype, model.attention, model.path],
-            "prompts": [model.prompts[prompt].ids for prompt in table.levels("prompt")],
+            "prompts": [model.prompts[prompt].ids for prompt in table.prompts],
+            "terms": [model.terms[term] for term in table.levels("term")],
+            "lenses": [
+                binding(draft, measured, lens.measurement) if lens.measurement else lens.digests
+                for lens in (measured["lenses"][name] for name in table.lenses)
+            ],
             "directions": [r.dump() for r in measured["directions"] if r.id in table.directions],
         }
     return digest_json(depends)

@@ -1,5 +1,6 @@
 """Resolving a draft's measurements against its model."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -8,12 +9,15 @@ import polars as pl
 from lawful_prereg.endpoints.matching import matches
 from lawful_prereg.endpoints.sheet import Sheet
 from lawful_prereg.errors import InvalidInput, Problems, hint, show
-from lawful_prereg.measure.planning import Prompt, describe_columns, labelled_axis
+from lawful_prereg.measure.planning import AnswerIds, Prompt, Record, describe_columns, prompt_axis
+from lawful_prereg.plan.corpus import choose_records
 from lawful_prereg.plan.draft import Draft
 from lawful_prereg.plan.earlier import Earlier
+from lawful_prereg.spec.conditions import Match
 from lawful_prereg.spec.directions import Direction
 from lawful_prereg.spec.layers import LayerSet
-from lawful_prereg.spec.lock import Design, pack
+from lawful_prereg.spec.lenses import FitLens
+from lawful_prereg.spec.lock import Axis, Design, PinnedLens, PinnedModel, Table, pack
 from lawful_prereg.spec.measurements import Marker, Position
 from lawful_prereg.spec.prompts import Answers
 from lawful_prereg.spec.protocol import Use
@@ -28,6 +32,7 @@ class Planner:
 
     encoder: "Encoder"
     model: dict[str, Any]
+    pinned: PinnedModel
 
     def __init__(self, draft: Draft) -> None:
         self.draft, self.design = draft, Design()
@@ -35,6 +40,9 @@ class Planner:
         self.prompts: list[Prompt] = []
         self.layer_sets: dict[str, list[int]] = {}
         self.cohorts: dict[str, list[Prompt]] = {}
+        self.recipes: dict[str, Direction] = {}
+        self.lenses: dict[str, PinnedLens] = {}
+        self.synonyms = {t: words for m, _ in draft.prompts for t, words in m.synonyms.items()}
         self.tokens: dict[str, Any] = {}
         """What answers, concept words and markers became, for `check` to show."""
 
@@ -49,15 +57,18 @@ class Planner:
         problems.raise_any()
         for name, cohort in self.draft.protocol.cohorts.items():
             with problems.at(f"cohorts.{name}"):
-                chosen = matches(self._labels, cohort.where, strict=True)
-                self.cohorts[name] = [p for p, yes in zip(self.prompts, chosen, strict=True) if yes]
+                self.cohorts[name] = self.matching(cohort.where)
                 if not self.cohorts[name]:
                     raise InvalidInput("no prompt matches")
         problems.raise_any()
 
+    def matching(self, match: Match) -> list[Prompt]:
+        chosen = matches(self._labels, match, strict=True)
+        return [prompt for prompt, yes in zip(self.prompts, chosen, strict=True) if yes]
+
     @cached_property
     def _labels(self) -> Sheet:
-        axis = labelled_axis("prompt", {p.item.id: p.item.labels for p in self.prompts})
+        axis = prompt_axis(self.prompts)
         types = {name: DTYPES[c.type] for name, c in describe_columns([axis], {}).items()}
         return Sheet(pl.DataFrame(axis.keys | axis.labels, schema=types), frozenset(types))
 
@@ -103,14 +114,66 @@ class Planner:
         except InvalidInput as error:
             raise InvalidInput(f"layer set {name}: {error}") from None
 
-    def answer_ids(
-        self, prompts: list[Prompt], answers: list[Answers]
-    ) -> list[tuple[list[int], list[int]]]:
+    def layer_axis(self, name: str) -> Axis:
+        layers, top = self.layers(name), max(self.model["blocks"] - 1, 1)
+        return Axis(keys={"layer": layers}, labels={"layer.depth": [100 * n / top for n in layers]})
+
+    def heads(self, sites: Sequence[str], heads: list[int] | None) -> list[int]:
+        count = self.model["heads"]
+        if (inner := {*sites} - {"input", "output"}) and self.model["path"] == "batched":
+            raise InvalidInput(f"site: this architecture has input and output, not {min(inner)}")
+        if heads and "head" not in sites:
+            raise InvalidInput('heads: they need the site "head"')
+        if beyond := [head for head in heads or [] if not 0 <= head < count]:
+            raise InvalidInput(
+                f"there is no head {beyond[0]}; the query heads are 0 to {count - 1}"
+            )
+        return heads or list(range(count)) if "head" in sites else []
+
+    def answer_ids(self, prompts: list[Prompt], answers: list[Answers]) -> list[AnswerIds]:
         found = self.encoder.answers(prompts, answers)
-        for pair, ids in zip(answers, found, strict=True):
-            self.note(f"answer {show(pair.positive)}", ids[0])
-            self.note(f"answer {show(pair.negative)}", ids[1])
+        for pair, sides in zip(answers, found, strict=True):
+            for text, ids in zip(sum(pair.sides, []), sum(sides, []), strict=True):
+                self.note(f"answer {show(text)}", ids)
         return found
+
+    def pieces(self, ids: list[int]) -> list[str]:
+        return self.encoder.pieces(ids)
+
+    def term(self, term: str) -> list[int]:
+        return self.pinned.terms[term]
+
+    def lens(self, name: str, layers: list[int]) -> PinnedLens:
+        from lawful_prereg.plan.lenses import pin_lens
+
+        declared = self.draft.protocol.lenses
+        if name not in self.lenses and name not in declared:
+            known = hint(name, [*self.lenses, *declared, "direct"])
+            raise InvalidInput(f"there is no lens {show(name)}, declared or fitted before; {known}")
+        problems = Problems()
+        with problems.at(f"lens {name}"):
+            if name not in self.lenses:
+                self.lenses[name] = pin_lens(declared[name], self)
+            if lacking := sorted({*layers} - {*self.lenses[name].layers}):
+                raise InvalidInput(
+                    f"it lacks layer {lacking[0]}; it has {self.lenses[name].layers}"
+                )
+        problems.raise_any()
+        return self.lenses[name]
+
+    def offer_lens(self, spec: FitLens, table: Table) -> None:
+        if spec.id in self.draft.protocol.lenses:
+            raise InvalidInput(f"id: `lenses` has a lens named {spec.id} too")
+        self.lenses[spec.id] = PinnedLens(
+            fits=len(spec.seeds),
+            layers=table.job["layers"],
+            records=spec.records,
+            corpus=table.texts,
+            measurement=spec.id,
+        )
+
+    def corpus_records(self, spec: FitLens) -> tuple[list[list[Record]], dict[str, Any]]:
+        return choose_records(spec, self.earlier, self.encoder)
 
     def positions(self, prompts: list[Prompt], position: Position) -> list[range]:
         problems, spans = Problems(), []
@@ -125,8 +188,10 @@ class Planner:
 
     def _span(self, prompt: Prompt, position: Position, named: bool) -> range:
         length = len(prompt.ids)
-        if position == "all":
+        if position in ("all", "each"):
             return range(length)
+        if position == "mean":
+            return range(prompt.start, prompt.stop)
         if isinstance(position, Marker):
             if named and position.marker not in prompt.item.markers:
                 raise InvalidInput(f"lacks the marker {show(position.marker)}, which others have")
@@ -139,10 +204,12 @@ class Planner:
             raise InvalidInput(f"has {length} tokens, so none at {index}")
         return range(index % length, index % length + 1)
 
-    def directions(self, names: list[str], layers: list[int]) -> list[tuple[Direction, Any]]:
+    def directions(
+        self, names: list[str], layers: list[int], site: str
+    ) -> list[tuple[Direction, Any]]:
         from lawful_prereg.plan.recipes import resolve_recipes
 
-        return resolve_recipes(self, names, layers)
+        return resolve_recipes(self, names, layers, site)
 
     def note(self, what: str, ids: list[int]) -> None:
         forms = self.tokens.setdefault(what, {})

@@ -8,16 +8,13 @@ from safetensors import SafetensorError, safe_open
 
 from lawful_prereg.errors import InvalidInput, Problems, hint, show
 from lawful_prereg.measure.directions import read_vector, vector_name
+from lawful_prereg.measure.planning import Prompt
 from lawful_prereg.seal.layout import inside
+from lawful_prereg.spec import directions
 from lawful_prereg.spec.base import repeated
-from lawful_prereg.spec.directions import (
-    ConceptGradient,
-    Direction,
-    FileDirection,
-    RandomDirections,
-    SealedDirection,
-)
+from lawful_prereg.spec.directions import Direction
 from lawful_prereg.spec.lock import pack
+from lawful_prereg.spec.measurements import Position
 from lawful_prereg.spec.prompts import Item
 
 if TYPE_CHECKING:
@@ -25,12 +22,22 @@ if TYPE_CHECKING:
 
 
 def resolve_recipes(
-    planner: "Planner", names: list[str], layers: list[int]
+    planner: "Planner", names: list[str], layers: list[int], site: str
 ) -> list[tuple[Direction, Any]]:
-    recipes, problems, resolved = planner.draft.directions, Problems(), []
-    for name in _in_order(recipes, names):
+    problems, resolved = Problems(), []
+    for name in _in_order(planner.draft.directions, names):
         with problems.at(f"direction {name}"):
-            resolved.append((recipes[name], _resolve(planner, recipes[name], layers)))
+            recipe, sources = planner.draft.directions[name], layers
+            if recipe.layer:
+                if len(sources := planner.layers(recipe.layer)) > 1:
+                    raise InvalidInput(f"layer: the set {recipe.layer} must hold one layer")
+                sources = sources * len(layers)
+            if isinstance(recipe, directions.ConceptGradient) and recipe.lens:
+                recipe = _with_fits(recipe, planner.lens(recipe.lens, sources).fits)
+            planner.recipes[name] = recipe
+            resolved.append(
+                (recipe, {"layers": sources} | _resolve(planner, recipe, sources, site))
+            )
     problems.raise_any()
     return resolved
 
@@ -42,7 +49,8 @@ def _in_order(recipes: dict[str, Direction], names: list[str]) -> list[str]:
         if name not in recipes:
             raise InvalidInput(f"there is no direction {show(name)}; {hint(name, recipes)}")
         if name not in needs:
-            needs[name] = getattr(recipes[name], "orthogonal_to", [])
+            like = getattr(recipes[name], "norm_of", None)
+            needs[name] = getattr(recipes[name], "orthogonal_to", []) + [like] * bool(like)
             waiting += needs[name]
     try:
         return list(graphlib.TopologicalSorter(needs).static_order())
@@ -50,23 +58,60 @@ def _in_order(recipes: dict[str, Direction], names: list[str]) -> list[str]:
         raise InvalidInput(f"orthogonal_to goes in a circle: {' > '.join(error.args[1])}") from None
 
 
-def _resolve(planner: "Planner", recipe: Direction, layers: list[int]) -> dict[str, Any]:
+def _with_fits(recipe: directions.ConceptGradient, count: int) -> directions.ConceptGradient:
+    if beyond := [fit for fit in recipe.fits or [] if not 0 <= fit < count]:
+        raise InvalidInput(f"fits: the lens has no fit {beyond[0]}, only 0 to {count - 1}")
+    return recipe.model_copy(update={"fits": recipe.fits or list(range(count))})
+
+
+def _resolve(planner: "Planner", recipe: Direction, layers: list[int], site: str) -> dict[str, Any]:
+    if site == "head" and recipe.method in ("concept_gradient", "file"):
+        raise InvalidInput("it lies in the residual stream, so it cannot edit a head")
     match recipe:
-        case ConceptGradient():
+        case directions.ConceptGradient():
             return _concepts(planner, recipe)
-        case RandomDirections():
-            avoided = sum(len(planner.draft.directions[n].members()) for n in recipe.orthogonal_to)
-            if avoided >= planner.model["width"]:
+        case directions.DifferenceOfMeans():
+            return _sides(planner, recipe)
+        case directions.RandomDirections():
+            avoided = sum(
+                len(planner.recipes.get(n, recipe).members()) for n in recipe.orthogonal_to
+            )
+            if avoided >= planner.model["width"] // (
+                planner.model["heads"] if site == "head" else 1
+            ):
                 raise InvalidInput(f"nothing of this width is orthogonal to {avoided} directions")
             return {}
-        case FileDirection():
+        case directions.FileDirection():
             return _tensor(planner, recipe.path, recipe.tensor, layers)
-        case SealedDirection():
+        case directions.SealedDirection():
             path = planner.earlier.arrays(recipe.study, recipe.measurement)
             return _tensor(planner, path, vector_name(recipe.direction, "{layer}"), layers)
 
 
-def _concepts(planner: "Planner", recipe: ConceptGradient) -> dict[str, Any]:
+def _fitting(planner: "Planner", cohort: str | None) -> list[Prompt]:
+    prompts, use = planner.cohort(cohort)
+    if use != "fit":
+        raise InvalidInput(f'cohort: {cohort} has the use "{use}", not "fit"')
+    return prompts
+
+
+def _spans(planner: "Planner", prompts: list[Prompt], position: Position) -> list[list[Any]]:
+    pairs = zip(prompts, planner.positions(prompts, position), strict=True)
+    return [[pack(list(prompt.ids)), span.start, span.stop] for prompt, span in pairs]
+
+
+def _sides(planner: "Planner", recipe: directions.DifferenceOfMeans) -> dict[str, Any]:
+    cohort, sides = {prompt.item.id for prompt in _fitting(planner, recipe.cohort)}, {}
+    for side, match in (("high", recipe.high), ("low", recipe.low)):
+        sides[side] = [prompt for prompt in planner.matching(match) if prompt.item.id in cohort]
+        if not sides[side]:
+            raise InvalidInput(f"{side}: no prompt of {recipe.cohort} matches")
+    if both := repeated(prompt.item.id for side in sides.values() for prompt in side):
+        raise InvalidInput(f"the prompt {show(both[0])} is both high and low")
+    return {side: _spans(planner, prompts, recipe.position) for side, prompts in sides.items()}
+
+
+def _concepts(planner: "Planner", recipe: directions.ConceptGradient) -> dict[str, Any]:
     problems, ids = Problems(), {}
     for word in recipe.positive + recipe.negative:
         with problems.at():
@@ -80,13 +125,11 @@ def _concepts(planner: "Planner", recipe: ConceptGradient) -> dict[str, Any]:
         items = [Item(id=f"fit_prompts[{i}]", text=t) for i, t in enumerate(recipe.fit_prompts)]
         prompts = planner.encoder.prompts(items, recipe)
     else:
-        prompts, use = planner.cohort(recipe.cohort)
-        if use != "fit":
-            raise InvalidInput(f'cohort: {recipe.cohort} has the use "{use}", not "fit"')
+        prompts = _fitting(planner, recipe.cohort)
     return {
         "positive": [ids[word] for word in recipe.positive],
         "negative": [ids[word] for word in recipe.negative],
-        "prompts": [pack(list(prompt.ids)) for prompt in prompts],
+        "prompts": _spans(planner, prompts, "last"),
     }
 
 

@@ -39,6 +39,11 @@ def pass_gate(paths: StudyPaths, locate: Callable[[PinnedModel], Path] | None) -
         )
     if broken := [*history.altered(), *history.extra(history.uncommitted()[1])]:
         raise Refused(*broken)
+    absent = [name for name in history.lock.withheld if not (paths.root / name).exists()]
+    if locate and absent and history.unsealed():
+        raise Refused(
+            *(f"{name}: was withheld, and is needed to run; ask for it" for name in absent)
+        )
     models = history.lock.models
     folders = {name: locate(model) for name, model in models.items()} if locate else {}
     for name, folder in folders.items():

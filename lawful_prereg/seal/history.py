@@ -32,7 +32,7 @@ from lawful_prereg.spec.base import parse
 from lawful_prereg.spec.lock import Lock
 
 State = Literal["nothing run", "run in part", "sealed"]
-_RECORD_FILE = re.compile(r"part-\d+\.parquet|[a-z-]+\.safetensors")
+_RECORD_FILE = re.compile(r"part-\d+\.parquet|[a-z0-9-]+\.safetensors")
 
 
 @dataclass
@@ -40,6 +40,7 @@ class Progress:
     """What the ledger holds of one attempt at a measurement."""
 
     folder: Path
+    withheld: bool
     begun: events.Entry | None = None
     """Its first `start`, or its `attach`."""
     environments: list[events.Environment] = field(default_factory=list)
@@ -119,9 +120,15 @@ class History:
             for name, part in attempt.files.items()
         } | {self.paths.proofs / b.file: b.content for b in bodies if isinstance(b, events.Proof)}
 
+    def withheld(self) -> set[Path]:
+        """Committed files that the lock lets the author keep back."""
+        kept = (attempt for attempt in self._attempts.values() if attempt.withheld)
+        return {a.folder / name for a in kept for name in a.files if name.endswith(".safetensors")}
+
     def altered(self) -> Iterator[str]:
         """A problem for each committed file that is missing or not as it was."""
-        committed = self.committed()
+        absent = {path for path in self.withheld() if not path.exists()}
+        committed = {path: d for path, d in self.committed().items() if path not in absent}
         with ThreadPoolExecutor(4) as pool:
             found = pool.map(lambda path: digest_file(path) if path.is_file() else None, committed)
             for (path, digest), now in zip(committed.items(), found, strict=True):
@@ -221,7 +228,8 @@ class History:
         self.digests.append(event.lock)
         for measurement, attempt in lock.attempts.items():
             folder = self.paths.attempt(measurement, attempt.number)
-            self._attempts.setdefault((measurement, attempt.number), Progress(folder))
+            withheld = lock.tables[measurement].withheld
+            self._attempts.setdefault((measurement, attempt.number), Progress(folder, withheld))
 
 
 def _never_frozen(paths: StudyPaths) -> InvalidInput | Refused:

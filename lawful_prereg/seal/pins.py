@@ -20,6 +20,7 @@ from lawful_prereg.spec.lock import Lock, ModelFile, PinnedModel, Source
 MODEL_FILES = (
     "config.json",
     "adapter_config.json",
+    "generation_config.json",
     "model*.safetensors",
     "model.safetensors.index.json",
     "tokenizer*",
@@ -69,7 +70,7 @@ def pinned_file_changes(paths: StudyPaths, lock: Lock) -> Iterator[str]:
     for name, digest in lock.files.items():
         try:
             if not (path := inside(paths.root, name)).is_file():
-                yield f"{name}: the pinned file is missing"
+                yield from [f"{name}: the pinned file is missing"] * (name not in lock.withheld)
             elif digest_file(path) != digest:
                 yield f"{name}: the pinned file has changed"
         except InvalidInput as error:

@@ -5,6 +5,8 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from lawful_prereg.spec.base import File, Labels, Name, Spec, Text, distinct, exactly_one
+from lawful_prereg.spec.conditions import Match
+from lawful_prereg.spec.measurements import Marker
 from lawful_prereg.spec.prompts import Rendering
 
 Texts = Annotated[list[Text], Field(min_length=1), AfterValidator(distinct)]
@@ -13,6 +15,8 @@ Texts = Annotated[list[Text], Field(min_length=1), AfterValidator(distinct)]
 class _Recipe(Spec):
     id: Name
     labels: Labels = {}
+    layer: Name | None = None
+    """A set of one layer, at which the direction is taken for use at every layer that is edited."""
 
     def members(self) -> list[str]:
         """The values that this recipe gives to the `direction` column."""
@@ -28,13 +32,39 @@ class ConceptGradient(_Recipe, Rendering):
     fit_prompts: Texts | None = None
     cohort: Name | None = None
     """A cohort with `"use": "fit"`, in place of `fit_prompts`. It keeps its own rendering."""
+    lens: Name | None = None
+    """Differentiate through this lens: one direction `id/0`, `id/1`, ... for each fit."""
+    fits: Annotated[list[int], Field(min_length=1), AfterValidator(distinct)] | None = None
+    """By default all."""
+
+    def members(self) -> list[str]:
+        return [f"{self.id}/{fit}" for fit in self.fits or []] or [self.id]
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         exactly_one(self, "fit_prompts", "cohort")
         if self.cohort and (self.render != "plain" or self.bos is not None or self.chat_variables):
             raise ValueError("a cohort is rendered as its prompts manifest says")
+        if self.fits and not self.lens:
+            raise ValueError("fits needs a lens")
         return self
+
+
+class _Scalable(_Recipe):
+    normalize: bool = True
+    """False keeps the vector's own length."""
+
+
+class DifferenceOfMeans(_Scalable):
+    """The mean state of some prompts of a cohort, less that of others."""
+
+    method: Literal["difference_of_means"]
+    cohort: Name
+    high: Match = Field(min_length=1)
+    low: Match = Field(min_length=1)
+    position: Literal["last", "mean"] | int | Marker = "last"
+    unit_states: bool = False
+    """Normalise each state first."""
 
 
 class RandomDirections(_Recipe):
@@ -43,12 +73,14 @@ class RandomDirections(_Recipe):
     method: Literal["random"]
     count: int = Field(default=1, ge=1, le=100_000)
     orthogonal_to: Annotated[list[Name], AfterValidator(distinct)] = []
+    norm_of: Name | None = None
+    """Take the length of this direction, to be its control where it is not normalised."""
 
     def members(self) -> list[str]:
         return [f"{self.id}/{index}" for index in range(self.count)]
 
 
-class FileDirection(_Recipe):
+class FileDirection(_Scalable):
     """A tensor in a pinned safetensors file: one vector, or one row for each of all layers."""
 
     method: Literal["file"]
@@ -57,7 +89,7 @@ class FileDirection(_Recipe):
     """Needed if the file holds several. `{layer}` stands for the layer's number."""
 
 
-class SealedDirection(_Recipe):
+class SealedDirection(_Scalable):
     """The very vectors that an earlier, sealed study used."""
 
     method: Literal["sealed"]
@@ -67,9 +99,21 @@ class SealedDirection(_Recipe):
 
 
 Direction = Annotated[
-    ConceptGradient | RandomDirections | FileDirection | SealedDirection,
+    ConceptGradient | DifferenceOfMeans | RandomDirections | FileDirection | SealedDirection,
     Field(discriminator="method"),
 ]
+
+
+def member_labels(recipes: list[Direction]) -> dict[str, Labels]:
+    """Each direction's labels. Where some are a lens's fits, `name` is what those share."""
+    fitted = any(getattr(recipe, "fits", None) for recipe in recipes)
+    labels = {}
+    for recipe in recipes:
+        fits = dict(zip(recipe.members(), getattr(recipe, "fits", None) or (), strict=False))
+        for member in recipe.members():
+            derived: Labels = {"name": recipe.id if fits else member, "fit": fits.get(member)}
+            labels[member] = (derived if fitted else {}) | recipe.labels
+    return labels
 
 
 class DirectionsManifest(File):

@@ -10,10 +10,11 @@ from pydantic import Field
 from lawful_prereg.spec.base import Name, Scalar, Spec
 from lawful_prereg.spec.directions import Direction
 from lawful_prereg.spec.endpoints import EndpointSet
-from lawful_prereg.spec.measurements import ColumnType
+from lawful_prereg.spec.measurements import ColumnType, Measurement
 from lawful_prereg.spec.prompts import Item
 from lawful_prereg.spec.protocol import Attention, DesignCheck, Dtype, LeakageCheck, Protocol, Use
 
+RECIPE_RECORDS = 1000
 Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
 TokenIds = str
 """Decimal ids with spaces between them: one line of the lock for each prompt."""
@@ -62,7 +63,7 @@ class PinnedModel(Spec):
     width: int
     prompts: dict[str, Encoding]
     terms: dict[str, list[int]] = {}
-    """Each tracked term's single-token spellings."""
+    """Each tracked term's single-token spellings, its synonyms' among them."""
 
     @property
     def weights(self) -> list[str]:
@@ -70,8 +71,25 @@ class PinnedModel(Spec):
         return sorted(f.digest for name, f in self.files.items() if name.endswith(".safetensors"))
 
 
+class PinnedLens(Spec):
+    fits: int
+    layers: list[int]
+    records: int
+    corpus: list[str]
+    """The texts that it was fitted on, where they are known."""
+    measurement: str | None = None
+    """The measurement of this study that fits it; or else it is in `files`."""
+    files: list[str] = []
+    digests: list[Digest] = []
+    hub: str | None = None
+    commit: str | None = None
+
+
 class Column(Spec):
-    type: ColumnType
+    type: ColumnType | Literal["vector"]
+    width: int | None = None
+    half: bool = False
+    """A vector's length, and whether it is stored as float16."""
     levels: list[Scalar] | None = None
     """The only values allowed."""
 
@@ -115,7 +133,13 @@ class Table(Spec):
     """The work, as a number of tokens taken through the whole model."""
     directions: list[str] = []
     """The recipes that the measurement needs, each after those that it builds on."""
+    lenses: list[str] = []
     answers: list[str] = []
+    texts: list[str] = []
+    """What the model reads besides prompts: a lens's corpus."""
+    withheld: bool = False
+    """Its files of arrays may be absent."""
+    notes: list[str] = []
     job: dict[str, Any] = {}
     """Whatever else the measurement resolved. Only its own kind reads this."""
 
@@ -135,6 +159,11 @@ class Table(Spec):
     @property
     def values(self) -> list[str]:
         return sorted(self.columns.keys() - set(self.planned))
+
+    @property
+    def prompts(self) -> list[str]:
+        """Every prompt that the model reads, as itself or as a donor."""
+        return list(dict.fromkeys(self.levels("prompt") + self.levels("donor")))
 
     def levels(self, key: str) -> list[Any]:
         """The distinct values of a key column; none if the table has no such key."""
@@ -200,7 +229,25 @@ class Lock(Spec):
     models: dict[str, PinnedModel]
     files: dict[str, Digest]
     """Pinned files of the workspace."""
+    withheld: list[str] = []
+    """Those of them that may be absent, though nothing can then be run."""
+    lenses: dict[str, PinnedLens] = {}
+    synonyms: dict[str, list[str]] = {}
     links: list[Link]
     attempts: dict[Name, Attempt]
     tables: dict[Name, Table]
     sources: dict[str, Source]
+
+    @property
+    def notes(self) -> list[str]:
+        """Limits that are shown with the results."""
+        short = [
+            f"the lens {name} is fitted on {lens.records:,} records, below the {RECIPE_RECORDS:,} "
+            "of the paper's recipe"
+            for name, lens in self.lenses.items()
+            if lens.records < RECIPE_RECORDS
+        ]
+        return short + [f"{name}: {note}" for name, t in self.tables.items() for note in t.notes]
+
+    def measurement(self, table: str) -> Measurement:
+        return next(m for m in self.protocol.measurements if m.id == table)

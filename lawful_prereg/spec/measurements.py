@@ -5,10 +5,14 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from lawful_prereg.spec.base import Labels, Name, Scalar, Spec, Text, distinct, exactly_one
+from lawful_prereg.spec.lenses import FitLens
 from lawful_prereg.spec.prompts import Answers
 
 ColumnType = Literal["string", "number", "integer", "boolean"]
 Levels = Annotated[list[Scalar], Field(min_length=1), AfterValidator(distinct)]
+Names = Annotated[list[Name], Field(min_length=1), AfterValidator(distinct)]
+Site = Literal["output", "input", "attention", "mlp", "head"]
+"""A block's output or input, what its attention or MLP adds, or one head before the projection."""
 
 
 class Marker(Spec):
@@ -16,14 +20,18 @@ class Marker(Spec):
     """The name of a marker of the prompts, or else the text itself."""
 
 
-Position = Literal["last", "all"] | int | Marker
+Position = Literal["last", "all", "each", "mean"] | int | Marker
+Positions = Position | Annotated[list[Position], Field(min_length=1), AfterValidator(distinct)]
 
 
-class Answered(Spec):
-    """A measurement that scores two answers after each prompt."""
-
+class OnPrompts(Spec):
     id: Name
     cohort: Name | None = None
+
+
+class Answered(OnPrompts):
+    """A measurement that scores two answers after each prompt."""
+
     answers: Answers | None = None
     """For the prompts that have none of their own."""
 
@@ -34,15 +42,99 @@ class Score(Answered):
     kind: Literal["score"]
 
 
-class Steer(Answered):
-    """The same after adding a direction to the residual stream, one layer at a time."""
+class Steering(Spec):
+    """Edits with directions: one for each layer, direction and dose."""
+
+    layers: Name
+    together: bool = False
+    """Edit all the set's layers at once, rather than one at a time."""
+    site: Site = "output"
+    head: int | None = Field(default=None, ge=0)
+    position: Literal["last", "all"] | int | Marker = "last"
+    directions: Names
+    edit: Literal["add", "ablate"] = "add"
+    """`ablate` removes the dose (1 for all) times the state's component along the direction."""
+    doses: Annotated[list[float], Field(min_length=1), AfterValidator(distinct)]
+    dose_unit: Literal["percent_of_norm", "absolute"] | None = None
+    """Required to add."""
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if (self.dose_unit is None) != (self.edit == "ablate"):
+            raise ValueError('dose_unit ("percent_of_norm" or "absolute") goes with adding alone')
+        if (self.head is None) == (self.site == "head"):
+            raise ValueError('give `head` exactly when the site is "head"')
+        return self
+
+
+class Steer(Steering, Answered):
+    """The answers' log probabilities under each edit."""
 
     kind: Literal["steer"]
+
+
+class Generate(OnPrompts):
+    """Greedy continuations, unedited or under each edit."""
+
+    kind: Literal["generate"]
+    max_tokens: int = Field(ge=1, le=4096)
+    steer: Steering | None = None
+    """Here the position `all` takes in the generated tokens too."""
+
+
+class AtSites(Spec):
     layers: Name
-    position: Position = "last"
-    directions: Annotated[list[Name], Field(min_length=1), AfterValidator(distinct)]
-    doses: Annotated[list[float], Field(min_length=1), AfterValidator(distinct)]
-    dose_unit: Literal["percent_of_norm", "absolute"]
+    position: Positions = "last"
+    sites: Annotated[list[Site], Field(min_length=1), AfterValidator(distinct)] = ["output"]
+    heads: Annotated[list[int], Field(min_length=1), AfterValidator(distinct)] | None = None
+    """Query heads, for the site `head`. By default all."""
+
+
+class Donors(Spec):
+    """Which other prompts give their states to a prompt. Labels not named are free."""
+
+    id: Name
+    same: list[Text] = []
+    opposite: list[Text] = []
+    """Labels that must differ."""
+    next: Text | None = None
+    """A label that must be the next of its sorted levels, the last being followed by the first."""
+    take: Literal["one", "all"] = "one"
+    """With `one`, exactly one prompt must fit."""
+    cohort: Name | None = None
+    """Where the donors come from. By default the measurement's cohort."""
+    norm_of: Name | None = None
+    """Another rule. Move towards this donor, as far as a patch from that rule's donor would."""
+
+
+class Patch(AtSites, Answered):
+    """The answers' log probabilities after a state is replaced by a donor's."""
+
+    kind: Literal["patch"]
+    donors: list[Donors] = Field(min_length=1)
+
+
+class Capture(AtSites, OnPrompts):
+    """States, as arrays."""
+
+    kind: Literal["capture"]
+    lenses: Names = ["raw"]
+    """`raw` is the state, `direct` its final norm, and a lens's name the norm after transport."""
+    store: Literal["float32", "float16"] = "float32"
+
+
+class Readout(Answered):
+    """States decoded through the model's final norm and unembedding."""
+
+    kind: Literal["readout"]
+    read: Literal["terms", "top", "answers"]
+    """The ranks of the tracked terms, the likeliest tokens, or the answers' margin."""
+    layers: Name
+    position: Positions = "last"
+    lenses: Names = ["direct"]
+    top: int = Field(default=5, ge=1, le=1000)
+    word_like: bool = False
+    """Take the top tokens from words alone."""
 
 
 class Attached(Spec):
@@ -69,4 +161,7 @@ class Attached(Spec):
         return self
 
 
-Measurement = Annotated[Score | Steer | Attached, Field(discriminator="kind")]
+Measurement = Annotated[
+    Score | Steer | Generate | Patch | Capture | Readout | FitLens | Attached,
+    Field(discriminator="kind"),
+]

@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -16,8 +16,16 @@ _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
 class Answers(Spec):
     """Literal continuations of the prompt, spaces included."""
 
-    positive: Text
-    negative: Text
+    positive: Text | Annotated[list[Text], Field(min_length=1)]
+    negative: Text | Annotated[list[Text], Field(min_length=1)]
+    """A list is a set of answers, whose probabilities are summed."""
+
+    @property
+    def sides(self) -> list[list[str]]:
+        return [[s] if isinstance(s, str) else s for s in (self.positive, self.negative)]
+
+    def __hash__(self) -> int:
+        return hash(str(self.sides))
 
 
 class Message(Spec):
@@ -81,6 +89,8 @@ class PromptsManifest(Rendering, File):
     """Markers of every item."""
     tracked: list[Text] = []
     """Tracked terms of every item."""
+    synonyms: dict[Text, list[Text]] = {}
+    """Other words that count as a tracked term."""
     family: Text | None = None
     """The label that groups paraphrases. By default the label named `family`."""
     order: Text | None = None

@@ -6,6 +6,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from lawful_prereg.spec.base import File, Name, Spec, Text, distinct
 from lawful_prereg.spec.conditions import Match
+from lawful_prereg.spec.lenses import LensSource
 from lawful_prereg.spec.measurements import Measurement
 
 NEAR_DUPLICATE = 0.8
@@ -79,6 +80,8 @@ class Protocol(File):
     seed: int = Field(ge=0)
     model: LanguageModel | None = None
     manifests: Manifests = Manifests()
+    lenses: dict[Name, LensSource] = {}
+    """Besides these, an earlier `fit_lens` of this study is a lens under its id."""
     cohorts: dict[Name, Cohort] = {}
     measurements: list[Measurement] = Field(min_length=1)
     leakage: LeakageRules = LeakageRules()

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import polars as pl
 
-from lawful_prereg.spec.lock import Table
+from lawful_prereg.spec.lock import Column, Table
 
 DTYPES: dict[str, type[pl.DataType]] = {
     "string": pl.String,
@@ -15,8 +15,14 @@ DTYPES: dict[str, type[pl.DataType]] = {
 }
 
 
+def dtype(column: Column) -> pl.DataType:
+    if column.type == "vector":
+        return pl.Array(pl.Float16 if column.half else pl.Float32, column.width or 0)
+    return DTYPES[column.type]()
+
+
 def schema(table: Table, names: list[str]) -> pl.Schema:
-    return pl.Schema({name: DTYPES[table.columns[name].type]() for name in names})
+    return pl.Schema({name: dtype(table.columns[name]) for name in names})
 
 
 def sorted_by_key(frame: pl.DataFrame, table: Table) -> pl.DataFrame:

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import polars as pl
 import safetensors.numpy
 from numpy.typing import NDArray
@@ -55,8 +56,10 @@ class Records:
         self.history.commit(Attach(**self._bound, **stored, source=source, environment=environment))
 
     def write_arrays(self, name: str, arrays: dict[str, NDArray[Any]]) -> None:
-        data = safetensors.numpy.save(arrays, metadata={_BINDING: self.attempt.binding})
-        self.history.commit(Part(**self._bound, **self._write(f"{name}.safetensors", data)))
+        """Unless an interrupted run has committed them."""
+        if arrays and (file := f"{name}.safetensors") not in self.progress.files:
+            data = safetensors.numpy.save(arrays, metadata={_BINDING: self.attempt.binding})
+            self.history.commit(Part(**self._bound, **self._write(file, data)))
 
     def note_recheck(self, changed: list[str], difference: float) -> None:
         self.history.commit(Recheck(**self._bound, changed=changed, difference=difference))
@@ -117,7 +120,10 @@ class Records:
     def require_usable(self, chunk: int, values: Values) -> pl.DataFrame:
         """A chunk's rows as they would be stored."""
         frame = self.planned.frame(self.table.span(chunk), labels=False).hstack(
-            [pl.Series(name, values[name], self._schema[name]) for name in self.table.values]
+            [
+                pl.Series(name, _cells(values[name]), self._schema[name])
+                for name in self.table.values
+            ]
         )
         if problem := self._unusable(frame):
             raise RunFailed(
@@ -135,9 +141,12 @@ class Records:
         for name in self.table.values:
             column = frame[name]
             good = column.is_finite() if column.dtype.is_float() else column.is_not_null()
+            if self.table.columns[name].type == "vector":
+                good = pl.Series(np.isfinite(column.to_numpy()).all(axis=1))
             if not (good := good.fill_null(False)).all():
                 row = frame.filter(~good).select(self.table.keys).row(0, named=True)
-                return f"{name} is {column.filter(~good)[0]} at {show(row, 200)}"
+                found = column.filter(~good)[0] if column.dtype.is_float() else "not finite"
+                return f"{name} is {found} at {show(row, 200)}"
         return None
 
     def _write(self, file: str, data: bytes) -> dict[str, Any]:
@@ -157,3 +166,7 @@ class Records:
     def _refusal(self, file: str, problem: str) -> Refused:
         name = self.history.paths.name(self.progress.folder / file)
         return Refused(f"{name}: {problem}; {RESTORE}")
+
+
+def _cells(values: Sequence[Any] | NDArray[Any]) -> Sequence[Any] | NDArray[Any]:
+    return values.tolist() if isinstance(values, np.ndarray) and values.dtype == object else values

@@ -70,7 +70,7 @@ def load_engine(model: PinnedModel, folder: Path, device: str) -> "Engine":
 
 
 def job_for(lock: Lock, measurement: str, root: Path) -> "BaseJob":
-    kind = next(m.kind for m in lock.protocol.measurements if m.id == measurement)
+    kind = lock.measurement(measurement).kind
     job: BaseJob = kind_module(kind).Job(lock, measurement, root)
     return job
 
@@ -117,21 +117,24 @@ class _Run:
     def complete(self, here: Environment, progress: OnProgress) -> dict[str, Any]:
         records, job, missing = self.records, self.job, self.records.missing()
         arrays = records.read_arrays(FITTED) or job.fit(self.engine)
-        if arrays and not records.progress.files:
-            records.write_arrays(FITTED, arrays)
+        records.write_arrays(FITTED, arrays)
         job.use(arrays)
         if missing and records.progress.chunks:
             self._recheck(here)
         checks, gaps, stored = self._rows_to_check(missing), [], records.stored_rows()
         for chunk in missing:
             span, gap = self.table.span(chunk), None
-            values = job.values(self.engine, span)
+            values, files = job.chunk(self.engine, chunk)
             records.require_usable(chunk, values)
             if rows := checks.get(chunk):
                 claimed = {n: v[[row - span.start for row in rows]] for n, v in values.items()}
                 gaps.append(gap := self._agree(self.engine.plain, rows, claimed, "the plain path"))
+            for name, arrays in files.items():
+                records.write_arrays(name, arrays)
             records.write_chunk(chunk, values, gap)
             progress(records.measurement, stored := stored + len(span), self.table.rows)
+        for name, arrays in job.finish(records.read_arrays):
+            records.write_arrays(name, arrays)
         records.seal()
         return {"rows": self.table.rows, "self_check": max(gaps, default=None)}
 

@@ -13,7 +13,7 @@ from lawful_prereg.engine import shared
 from lawful_prereg.engine.answers import Question, answer
 from lawful_prereg.engine.architecture import choose_path, is_causal
 from lawful_prereg.engine.model import LanguageModel
-from lawful_prereg.engine.request import Edit, Request
+from lawful_prereg.engine.request import Edit, Point, Request
 from lawful_prereg.engine.runner import TOLERANCE, Engine, choose_device
 
 DEVICE = choose_device(None)
@@ -21,6 +21,10 @@ DEVICE = choose_device(None)
 
 def engine_for(network):
     return Engine(LanguageModel(network.to(DEVICE)), choose_path(network.config))
+
+
+def add(layer, start, stop, vector, amount, relative=True):
+    return Edit(Point(layer), start, stop, "add_share" if relative else "add", vector, amount)
 
 
 def unit_vectors(width):
@@ -40,9 +44,9 @@ def questions(layers, prompts=None, amount=0.5):
         made.append(Question(prompt, answers))
         for number, layer in enumerate(layers):
             for start, stop in spans:
-                edit = Edit(layer, start, stop, number % 3, amount, start > 0)
+                edit = add(layer, start, stop, number % 3, amount, start > 0)
                 made.append(Question(prompt, answers, (edit,)))
-        high, low = Edit(layers[-2], 0, 1, 0, amount, True), Edit(0, end - 1, end, 1, -amount, True)
+        high, low = add(layers[-2], 0, 1, 0, amount, True), add(0, end - 1, end, 1, -amount, True)
         made.append(Question(prompt, answers, (high, low, low._replace(vector=2))))
     return made
 
@@ -51,7 +55,11 @@ def assert_matches_oracle(engine, asked, vectors, tolerance=1e-4):
     network, got = engine.model.network, answer(engine, asked, vectors)
     for row, (prompt, answers, edits) in enumerate(asked):
         by_hand = [
-            (e.layer, range(e.start, e.stop), oracle.push(vectors[e.vector], e.amount, e.relative))
+            (
+                e.point.layer,
+                range(e.start, e.stop),
+                oracle.push(vectors[e.vector], e.amount, e.op != "add"),
+            )
             for e in edits
         ]
         wanted = [
@@ -132,17 +140,17 @@ def test_nothing_is_computed_twice():
     for block in engine.model.blocks:
         block.mlp.register_forward_pre_hook(lambda _, x: tokens_seen.append(x[0].shape[1]))
     first, second = (1, 2, 3, 4, 5), (1, 2, 3, 9)
-    edits = [(Edit(1, 4, 5, vector, 0.1, True),) for vector in range(3)]
-    requests = [Request(first, edit, ((2, 4),)) for edit in edits * 2]
-    reading = engine.read([*requests, Request(second, (), ((0, 3),))], unit_vectors(32))
+    edits = [(add(1, 4, 5, vector, 0.1, True),) for vector in range(3)]
+    requests = [Request(first, edit, ((Point(2), 4),)) for edit in edits * 2]
+    reading = engine.read([*requests, Request(second, (), ((Point(0), 3),))], unit_vectors(32))
     assert tokens_seen == [6, 6, 9]
     assert len(reading.states) == 4
 
 
 def test_reads_below_an_edit_are_clean():
     engine = engine_for(tiny.network("gemma4"))
-    reads = tuple((layer, position) for layer in range(6) for position in range(6))
-    requests = [Request((4, 5, 6, 7, 8, 9), (Edit(3, 2, 3, 0, 0.5, True),), reads)]
+    reads = tuple((Point(layer), position) for layer in range(6) for position in range(6))
+    requests = [Request((4, 5, 6, 7, 8, 9), (add(3, 2, 3, 0, 0.5, True),), reads)]
     fast, plain = (e.read(requests, unit_vectors(32)) for e in (engine, engine.plain))
     torch.testing.assert_close(
         fast.states[fast.rows[0]], plain.states[plain.rows[0]], atol=1e-4, rtol=1e-4

@@ -16,8 +16,12 @@ from lawful_prereg.measure.planning import CHUNK_TOKENS, Prompt, cut_chunks
 
 ITEMS = [
     {"id": "a", "text": "the cup here felt"},
-    {"id": "b", "text": "a sheet here, the coin felt", "answers": {"positive": " a gear", "negative": " xyz"}},
-]  # fmt: skip
+    {
+        "id": "b",
+        "text": "a sheet here, the coin felt",
+        "answers": {"positive": " a gear", "negative": " xyz"},
+    },
+]
 
 
 def stored_vectors(workspace, name="s"):

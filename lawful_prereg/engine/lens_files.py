@@ -1,0 +1,29 @@
+"""The two formats of a lens file: safetensors, and the published `.pt` dictionary."""
+
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lawful_prereg.errors import InvalidInput
+
+
+def tensor_name(layer: int) -> str:
+    return f"layer.{layer}"
+
+
+def read_published(path: Path) -> dict[str, Any]:
+    """It is unpickled by torch's weights-only loader, which runs no code."""
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, ValueError):
+        raise InvalidInput(f"{path.name}: is not a file of plain tensors") from None
+    if not (
+        isinstance(content, dict)
+        and isinstance(content.get("n_prompts"), int)
+        and isinstance(matrices := content.get("J"), dict)
+        and all(isinstance(n, int) and torch.is_tensor(m) for n, m in matrices.items())
+    ):
+        raise InvalidInput(f"{path.name}: needs n_prompts, and J as a matrix for each layer")
+    return content

@@ -1,0 +1,40 @@
+"""Fetching from the Hugging Face Hub, with its failures put plainly."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from lawful_prereg.errors import InvalidInput, show
+
+
+@contextmanager
+def from_hub(repository: str, revision: str | None) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+        return
+    except errors.GatedRepoError:
+        cause = "is gated; accept its terms on huggingface.co, then run `hf auth login`"
+    except errors.RevisionNotFoundError:
+        cause = "has no such revision on the Hub"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        cause = "is neither a folder nor on the Hub for you to read; check its spelling"
+    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled):
+        cause = "is not in the cache, and the Hub did not supply it; check its name and the network"
+    except errors.EntryNotFoundError:
+        cause = "has no such file"
+    except (errors.HfHubHTTPError, OSError) as error:
+        cause = f"could not be downloaded: {str(error).splitlines()[0]}"
+    raise InvalidInput(f"{show(repository + (f'@{revision}' if revision else ''), 300)} {cause}")
+
+
+def hub_file(
+    repository: str, name: str, revision: str | None, kind: str = "model"
+) -> tuple[Path, str]:
+    """The file in the cache, and its commit."""
+    from huggingface_hub import hf_hub_download
+
+    with from_hub(repository, revision):
+        path = Path(hf_hub_download(repository, name, revision=revision, repo_type=kind))
+    return path, path.parents[len(Path(name).parts) - 1].name

@@ -110,7 +110,7 @@ class Job(BaseJob):
     def array_gaps(
         self, engine: Engine, read: ReadArrays, stream: Stream
     ) -> Iterator[tuple[str, float]]:
-        """Two rows of one shard, all three picked by the reader; and that the shards give the lens."""
+        """Two rows of one shard, as the reader picks; and that the shards give the lens."""
         draws = stream.uniform(3) * [len(self.table.chunks), self.model.width, self.model.width]
         chunk, *rows = draws.astype(int).tolist()
         total = torch.stack([self._jacobians(engine, row, rows) for row in self.table.span(chunk)])

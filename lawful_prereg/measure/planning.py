@@ -40,6 +40,8 @@ class Record(NamedTuple):
 
 class Planning(Protocol):
     design: Design
+    tables: dict[str, Table]
+    """Of the measurements before this one."""
     model: dict[str, Any]
     """Its `name` in the study, `blocks`, `width`, `heads`, `vocabulary`, `context` and `ends`."""
 
@@ -151,7 +153,7 @@ def distinct_prefixes(prompts: Sequence[Prompt]) -> int:
 
 
 def budget(length: int, cost: int) -> int:
-    """The tokens that a chunk may compute. It grows with a long prompt, which each chunk rereads."""
+    """The tokens that a chunk may compute. More for a long prompt, which each chunk rereads."""
     return max(CHUNK_TOKENS, min(8 * length, 8 * CHUNK_TOKENS), length + cost, length * 9 // 8)
 
 

@@ -71,7 +71,7 @@ def _answers(spec: Readout, planning: Planning, prompts: list[Prompt]) -> Answer
     for prompt, sides in zip(prompts, answers.ids, strict=True):
         if len(lengths := {len(tokens) for side in sides for tokens in side}) > 1:
             raise InvalidInput(
-                f"the answers of {show(prompt.item.id)} have {' and '.join(map(str, sorted(lengths)))} "
+                f"the answers of {show(prompt.item.id)} have {min(lengths)} and {max(lengths)} "
                 "tokens; a readout can compare only answers of one length"
             )
     return answers
@@ -89,9 +89,9 @@ def _terms(
         if not own:
             problems.add(f"the prompt {show(prompt.item.id)} has no tracked term that is one token")
         owners: dict[int, str] = {}
-        for term, token in ((term, token) for term in own for token in own[term]):
+        for term, token in [(name, token) for name in own for token in own[name]]:
             if owners.setdefault(token, term) != term:
                 problems.add(f"the terms {show(owners[token])} and {show(term)} share a token")
     problems.raise_any()
-    note = f"no spelling of these terms is one token, so they have no rank: {show(sorted(dropped), 2000)}"
+    note = f"terms with no single-token spelling, and so no rank: {show(sorted(dropped), 2000)}"
     return terms, [note] * bool(dropped)

@@ -45,7 +45,7 @@ def find_spots(
 
 
 def spot_axis(planning: Planning, spots: Sequence[Spot], **keys: list[object]) -> Axis:
-    """Prompt, any other keys, and position, which is labelled with its token where it is a number."""
+    """Prompt, any other keys, and position. A numbered position is labelled with its token."""
     prompts = prompt_axis([spot.prompt for spot in spots])
     labels = dict(prompts.labels)
     if isinstance(spots[0].name, int):

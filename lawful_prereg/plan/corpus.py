@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 def read_corpus(corpus: Corpus, earlier: Earlier) -> tuple[dict[int, str], dict[str, Any]]:
-    """The stripped records that are long enough, by their number in the file; and the file's pin."""
+    """The stripped records that are long enough, by number; and the file's pin."""
     if corpus.dataset:
         path, commit = hub_file(corpus.dataset, corpus.path, corpus.revision, "dataset")
         origin = {"commit": commit, "file": digest_file(path)}

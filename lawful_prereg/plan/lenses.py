@@ -85,7 +85,7 @@ def _own_format(path: Path) -> tuple[dict[int, torch.Tensor], dict[str, Any]]:
 
 
 def _sidecar(sidecar: Any, planner: "Planner") -> dict[str, Any]:
-    """The published sidecar has no digest of the weights, so names and shapes must stand for one."""
+    """A published sidecar has no digest of the weights, so names and shapes stand for one."""
     model = planner.pinned
     theirs = sidecar.get("model") if isinstance(sidecar, dict) else None
     if not isinstance(theirs, dict) or sidecar.get("format_version") != 1:

@@ -11,6 +11,7 @@ from lawful_prereg.seal.canonical import digest_json
 from lawful_prereg.seal.pins import model_changes, pin_model_files, pinned_file_changes
 from lawful_prereg.spec.lock import Encoding, Lock, PinnedModel, Table, pack
 
+_WITHOUT_MODEL = ("table",)
 FIELDS = (
     "layers",
     "directions",
@@ -35,12 +36,12 @@ def resolve_measured(
         return {name: getattr(previous, name) for name in FIELDS}, {}
     planner, name = Planner(draft), draft.paths.name(draft.paths.draft)
     measurements, models = draft.protocol.measurements, {}
-    if any(m.kind != "table" for m in measurements):
+    if any(m.kind not in _WITHOUT_MODEL for m in measurements):
         with problems.at():
             models["model"] = planner.pinned = _pin_model(planner, previous)
-    tables: dict[str, Table] = {}
+    tables = planner.tables
     for measurement in measurements:
-        if models or measurement.kind == "table":
+        if models or measurement.kind in _WITHOUT_MODEL:
             with problems.at(f"{name}: measurement {measurement.id}"):
                 tables[measurement.id] = kind_module(measurement.kind).plan(measurement, planner)
     for study, weights in planner.earlier.models:

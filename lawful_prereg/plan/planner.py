@@ -40,6 +40,7 @@ class Planner:
         self.prompts: list[Prompt] = []
         self.layer_sets: dict[str, list[int]] = {}
         self.cohorts: dict[str, list[Prompt]] = {}
+        self.tables: dict[str, Table] = {}
         self.recipes: dict[str, Direction] = {}
         self.lenses: dict[str, PinnedLens] = {}
         self.synonyms = {t: words for m, _ in draft.prompts for t, words in m.synonyms.items()}

@@ -32,7 +32,7 @@ from lawful_prereg.spec.base import parse
 from lawful_prereg.spec.lock import Lock
 
 State = Literal["nothing run", "run in part", "sealed"]
-_RECORD_FILE = re.compile(r"part-\d+\.parquet|[a-z0-9-]+\.safetensors")
+_RECORD_FILE = re.compile(r"part-\d+\.parquet|[a-z0-9-]+\.(safetensors|json)")
 
 
 @dataclass
@@ -45,8 +45,8 @@ class Progress:
     """Its first `start`, or its `attach`."""
     environments: list[events.Environment] = field(default_factory=list)
     """Those in which its parts were written, in order."""
-    files: dict[str, events.Part | events.Attach] = field(default_factory=dict)
-    chunks: dict[int, events.Part | events.Attach] = field(default_factory=dict)
+    files: dict[str, events.Stored] = field(default_factory=dict)
+    chunks: dict[int, events.Stored] = field(default_factory=dict)
     sealed: bool = False
 
 
@@ -181,7 +181,9 @@ class History:
                 self._environment = body.environment
                 for name in body.exposure:
                     self.progress(name).begun = self.progress(name).begun or entry
-            case events.Part() | events.Attach() | events.Seal() | events.Recheck():
+            case (
+                events.Part() | events.Blind() | events.Attach() | events.Seal() | events.Recheck()
+            ):
                 attempt = self.lock.attempts.get(body.measurement)
                 require(
                     attempt and (attempt.number, attempt.binding) == (body.attempt, body.binding),
@@ -191,15 +193,17 @@ class History:
                     self.progress(body.measurement),
                     self.lock.tables[body.measurement],
                 )
-                attached = isinstance(body, events.Attach)
+                attached = isinstance(body, events.Blind | events.Attach)
                 require(not progress.sealed, "follows the seal")
                 require(attached == (table.provenance == "attached"), "has the wrong provenance")
                 require(attached or progress.begun, "comes before any start")
-                if isinstance(body, events.Part | events.Attach):
+                if isinstance(body, events.Stored):
                     require(body.file not in progress.files, "commits a file twice")
                     progress.files[body.file] = body
                     environment = getattr(body, "environment", self._environment)
-                    if progress.environments[-1:] != [environment]:
+                    if not isinstance(body, events.Blind) and progress.environments[-1:] != [
+                        environment
+                    ]:
                         progress.environments.append(environment)
                     if body.chunk is not None:
                         require(body.chunk not in progress.chunks, "commits a chunk twice")

@@ -71,6 +71,17 @@ class Part(_OnAttempt):
     """The largest difference from the plain path, if rows of this chunk were recomputed on it."""
 
 
+class Blind(_OnAttempt):
+    """Commits a packet for raters, and the secret from which its opaque ids come."""
+
+    event: Literal["blind"] = "blind"
+    file: FileName
+    content: Digest
+    chunk: None = None
+    commitment: Digest
+    """Of the salt, which `attach` reveals."""
+
+
 class Attach(_OnAttempt):
     """Commits a whole table that was gathered elsewhere, and seals it."""
 
@@ -80,6 +91,8 @@ class Attach(_OnAttempt):
     chunk: Literal[0] = 0
     source: Digest
     """Of the file that the user gave."""
+    salt: str | None = None
+    """For blinded ratings."""
     environment: Environment
 
 
@@ -113,7 +126,8 @@ class Proof(Spec):
     content: Digest
 
 
-Event = Freeze | Amend | Start | Part | Attach | Recheck | Seal | Recover | Proof
+Stored = Part | Blind | Attach
+Event = Freeze | Amend | Start | Part | Blind | Attach | Recheck | Seal | Recover | Proof
 
 
 class Entry(Spec):

@@ -36,7 +36,7 @@ class FitLens(Spec):
     skip: int = Field(default=16, ge=0)
     """The first positions, which are left out of the mean."""
     shard: int | None = Field(default=None, ge=1)
-    """Records summed into one stored file, and so the most that a crash loses. By default a tenth."""
+    """Records summed into one stored file, the most that a crash can lose. By default a tenth."""
     withhold: bool = False
     """The lens's files are too large to publish: leave them out of bundles, and let an audit pass
     without them. Their digests stay in the ledger."""

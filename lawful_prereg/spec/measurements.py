@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field, model_validator
 from lawful_prereg.spec.base import Labels, Name, Scalar, Spec, Text, distinct, exactly_one
 from lawful_prereg.spec.lenses import FitLens
 from lawful_prereg.spec.prompts import Answers
+from lawful_prereg.spec.rating import Rating
 
 ColumnType = Literal["string", "number", "integer", "boolean"]
 Levels = Annotated[list[Scalar], Field(min_length=1), AfterValidator(distinct)]
@@ -162,6 +163,6 @@ class Attached(Spec):
 
 
 Measurement = Annotated[
-    Score | Steer | Generate | Patch | Capture | Readout | FitLens | Attached,
+    Score | Steer | Generate | Patch | Capture | Readout | FitLens | Attached | Rating,
     Field(discriminator="kind"),
 ]

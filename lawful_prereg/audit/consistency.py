@@ -8,6 +8,7 @@ from lawful_prereg.seal.canonical import differences, digest_json
 from lawful_prereg.seal.history import History
 from lawful_prereg.seal.pins import lock_changes
 from lawful_prereg.spec.base import parse
+from lawful_prereg.spec.directions import member_labels
 from lawful_prereg.spec.layers import LayerSet
 from lawful_prereg.spec.ledger import Amend, Attach, Part, Seal
 from lawful_prereg.spec.lock import Lock
@@ -73,14 +74,16 @@ def _within(lock: Lock) -> Iterator[str]:
     for name, layers in lock.layers.items():
         if layers not in _layers(lock, parse(LayerSet, sets[name], name)):
             yield f"its layer set {name} differs from its source"
-    entities = {"prompt": {item.id: item.labels for item in lock.prompts}}
-    entities["direction"] = {m: r.labels for r in lock.directions for m in r.members()}
+    prompts = {item.id: item.labels for item in lock.prompts}
     for name, table in lock.tables.items():
+        steered = [r for r in lock.directions if r.members()[0] in table.levels("direction")]
+        entities = {"prompt": prompts, "donor": prompts, "direction": member_labels(steered)}
         for axis in table.axes if table.model else []:
             for column, values in axis.labels.items():
                 key, _, label = column.partition(".")
-                known = entities.get(key, entities["prompt"])
-                if values != [known[level].get(label) for level in axis.keys[key]]:
+                if key in entities and values != [
+                    entities[key][v].get(label) for v in axis.keys[key]
+                ]:
                     yield f"the labels {column} of {name} differ from their source"
 
 

@@ -66,7 +66,7 @@ def neighbours(paths: StudyPaths, lock: Lock) -> list[Neighbour]:
 
 def exposure(lock: Lock, measurement: str, others: list[Neighbour]) -> ledger.Exposure:
     table = lock.tables[measurement]
-    if not table.model or not (ids := table.levels("prompt")):
+    if not table.model or not (ids := table.prompts):
         return ledger.Exposure()
     model, texts = lock.models[table.model], _contents(lock, measurement)
     # A study can make the rule stricter for itself, but not laxer.
@@ -80,9 +80,8 @@ def exposure(lock: Lock, measurement: str, others: list[Neighbour]) -> ledger.Ex
     for other in others:
         read, tested = set[str](), set[str]()
         for theirs, name in other.tables(model, started=True):
-            read.update(
-                _contents(theirs, name), fitting_texts(theirs, theirs.tables[name].directions)
-            )
+            run = theirs.tables[name]
+            read.update(_contents(theirs, name), fitting_texts(theirs, run.directions), run.texts)
             known_endpoints += [_essence(e) for e in theirs.endpoints.items if e.from_ == name]
         for theirs, name in other.tables(model, started=False):
             tested.update(_contents(theirs, name) if theirs.tables[name].use == "test" else ())
@@ -98,7 +97,7 @@ def exposure(lock: Lock, measurement: str, others: list[Neighbour]) -> ledger.Ex
 
 def _contents(lock: Lock, measurement: str) -> list[str]:
     contents = {item.id: item.content for item in lock.prompts}
-    return [contents[name] for name in lock.tables[measurement].levels("prompt")]
+    return [contents[name] for name in lock.tables[measurement].prompts]
 
 
 def _essence(endpoint: Endpoint) -> object:

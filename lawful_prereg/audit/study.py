@@ -57,6 +57,9 @@ class Auditor:
             self._follow(history, link, audit)
         if audit.broken:
             return
+        audit.notes += lock.notes
+        if absent := [path for path in history.withheld() if not path.exists()]:
+            audit.notes.append(f"{len(absent)} files of its lens are withheld, as the lock allows")
         leakage, audit.facts["overlap"] = inspect_leakage(lock, paths.root)
         recorded = {finding.check for finding in leakage}
         audit.findings += [f for f in lock.findings if f.check not in recorded] + leakage

@@ -94,6 +94,7 @@ def _references(lock: Lock, items: dict[str, Item], origins: Origins) -> dict[st
         for text in fitting_texts(theirs, [recipe.id])
     ]
     references = {"development prompts": lock.development, "direction-fitting prompts": fitting}
+    references |= {f"the corpus of the lens {n}": lens.corpus for n, lens in lock.lenses.items()}
     for name, ids in lock.cohorts.items():
         if lock.protocol.cohorts[name].use != "test":
             references[f"the cohort {name}"] = [items[prompt].content for prompt in ids]
@@ -109,7 +110,8 @@ def _tracked_terms(lock: Lock, table: Table, prompts: list[Item]) -> Found:
             leaks += [
                 f"{show(term)} in {show(item.id)}"
                 for term in item.tracked
-                if ids.intersection(model.terms[term]) or contains_term(text, term)
+                if ids.intersection(model.terms[term])
+                or any(contains_term(text, word) for word in (term, *lock.synonyms.get(term, ())))
             ]
     if leaks:
         yield "tracked_term", f"{len(leaks)} tracked terms are in the input: {', '.join(leaks[:5])}"

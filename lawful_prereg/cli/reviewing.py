@@ -77,6 +77,15 @@ def export(study: str, measurement: str, file: Path) -> Json:
         return opened.export(name, measurement, file)
 
 
+@command(lambda done: [f"Wrote {len(done['files'])} files to {done['folder']}"], "export-lens")
+@study_argument()
+@click.argument("measurement")
+@click.argument("folder", type=FILE)
+def export_lens(study: str, measurement: str, folder: Path) -> Json:
+    """Write a fitted lens as a folder that is ready for the Hub."""
+    return workspace().export_lens(study, measurement, folder)
+
+
 @command(show_results.statuses)
 @study_argument(required=False)
 def status(study: str | None) -> Json:

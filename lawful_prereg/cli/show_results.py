@@ -78,6 +78,7 @@ def results(done: Json) -> Iterator[str]:
             yield from (f"  {line}" for line in _endpoints(amended["endpoints"]))
             yield from (f"  Removed, post hoc: {name}" for name in amended["removed"])
     yield from findings([finding for finding in done["findings"] if not finding["waived"]])
+    yield from (f"Note: {note}" for note in done["notes"])
     yield from verdict(done)
 
 

@@ -91,6 +91,7 @@ def headline(history: History) -> Json:
         "head": history.last_result.digest,
         "waivers": list(waivers.values()),
         "findings": [finding.dump() for finding in lock.findings],
+        "notes": lock.notes,
         "exposed_by": sorted({study for found in exposure.values() for study in found.by}),
         "siblings": sorted({study for found in exposure.values() for study in found.siblings}),
         "rules": judged["rules"],

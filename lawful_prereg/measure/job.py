@@ -12,6 +12,7 @@ from lawful_prereg.engine.runner import Engine
 from lawful_prereg.measure.lenses import Lenses
 from lawful_prereg.spec.lock import Lock, unpack
 from lawful_prereg.stats.stream import Stream
+from lawful_prereg.store.records import FITTED
 
 Arrays = dict[str, NDArray[Any]]
 ReadArrays = Callable[[str], Arrays | None]
@@ -28,9 +29,6 @@ class BaseJob(ABC):
     def fit(self, engine: Engine) -> Arrays:
         """Arrays that all rows need. They are stored once, and a resumed run reads them back."""
         return {}
-
-    def fit_disagreement(self, engine: Engine, claimed: Arrays) -> float:
-        return arrays_apart(claimed, self.fit(engine))
 
     def use(self, arrays: Arrays) -> None:  # noqa: B027
         """Take what `fit` gave."""
@@ -51,7 +49,7 @@ class BaseJob(ABC):
         self, engine: Engine, read: ReadArrays, stream: Stream
     ) -> Iterator[tuple[str, float]]:
         """For stored files of arrays, their relative distance from what `engine` gives."""
-        yield "fitted", arrays_apart(read("fitted") or {}, self.fit(engine))
+        yield FITTED, arrays_apart(read(FITTED) or {}, self.fit(engine))
 
     def disagreement(self, engine: Engine, rows: Sequence[int], claimed: Arrays) -> float:
         """How far values claimed for some rows are from what `engine` gives, in the units of a

@@ -65,6 +65,8 @@ def _whole(history: History) -> dict[str, Path | bytes]:
     members = _frozen(history) | {paths.name(file): file for file in history.committed()}
     members |= {Path(n).as_posix(): pretty(s.content) for n, s in history.lock.sources.items()}
     members |= {Path(name).as_posix(): inside(paths.root, name) for name in history.lock.files}
+    for name in (*map(paths.name, history.withheld()), *history.lock.withheld):
+        del members[name]
     if not history.unsealed():
         rebuilt = analysis_files(build_results(history))
         members |= {paths.name(paths.analysis / name): data for name, data in rebuilt.items()}

@@ -62,7 +62,7 @@ def amend(paths: StudyPaths, reason: str) -> Json:
 
 
 def _describe(paths: StudyPaths, plan: Plan) -> Json:
-    lock, notes = plan.lock, list(plan.notes)
+    lock, notes = plan.lock, plan.notes + plan.lock.notes
     others = neighbours(paths, lock)
     for name, table in lock.tables.items():
         if table.use == "test" and (found := exposure(lock, name, others)).seen:

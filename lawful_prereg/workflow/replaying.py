@@ -10,6 +10,7 @@ from lawful_prereg.endpoints.analysis import require_intact
 from lawful_prereg.errors import InvalidInput, Refused, show
 from lawful_prereg.plan.folders import local_folder, locate
 from lawful_prereg.seal.gate import pass_gate, require_frozen_model
+from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import StudyPaths
 from lawful_prereg.seal.pins import pinned_file_changes
 from lawful_prereg.spec.lock import Lock, PinnedModel, Table
@@ -41,6 +42,9 @@ def replay(
             if not table.model:
                 unverified[folder] = "it was attached"
                 continue
+            if absent := _withheld_inputs(history, lock, name):
+                unverified[folder] = f"it needs {absent[0]}, which was withheld"
+                continue
             with enough_memory():
                 try:
                     if changes := list(pinned_file_changes(paths, lock)):
@@ -54,6 +58,15 @@ def replay(
                     continue
                 replayed[folder] = _recompute(engines[table.model], lock, records, seed, rows)
     return {"study": paths.study, "seed": seed, "replayed": replayed, "unverified": unverified}
+
+
+def _withheld_inputs(history: History, lock: Lock, measurement: str) -> list[str]:
+    lenses = [lock.lenses[name] for name in lock.tables[measurement].lenses]
+    fits = [measurement, *(lens.measurement for lens in lenses if lens.measurement)]
+    folders = {history.progress(name, lock).folder for name in fits}
+    names = [history.paths.name(path) for path in history.withheld() if path.parent in folders]
+    names += [name for lens in lenses for name in lens.files if name in lock.withheld]
+    return sorted(name for name in names if not (history.paths.root / name).exists())
 
 
 def sample_rows(table: Table, count: int, stream: Stream) -> list[int]:
@@ -90,13 +103,13 @@ def _recompute(
         job_for(lock, records.measurement, paths.root),
         paths.name(records.progress.folder),
     )
-    stored = records.read_arrays(FITTED) or {}
     tolerance = TOLERANCE[lock.models[table.model or ""].dtype]
-    if (gap := job.fit_disagreement(engine, stored)) > min(tolerance, 0.1):
-        raise Refused(
-            f"{folder}/{FITTED}.safetensors: differs by {gap:.3g} from what the lock's recipes give"
-        )
-    job.use(stored)
+    for name, gap in job.array_gaps(engine, records.read_arrays, Stream(seed, "replay arrays")):
+        if gap > min(tolerance, 0.1):
+            raise Refused(
+                f"{folder}/{name}.safetensors: differs by {gap:.3g} from what the lock's recipes give"
+            )
+    job.use(records.read_arrays(FITTED) or {})
     chosen = sample_rows(table, rows, Stream(seed, "replay", records.measurement))
     claimed = records.values_at(chosen)
     gaps = [

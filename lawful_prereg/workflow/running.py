@@ -79,8 +79,12 @@ def _execute(
     frozen: Frozen, due: list[str], device: str | None, progress: OnProgress
 ) -> dict[str, Any]:
     from lawful_prereg.engine.runner import choose_device, describe_device
+    from lawful_prereg.measure.lenses import Lenses
 
     history, lock, device = frozen.history, frozen.history.lock, choose_device(device)
+    for name in (name for name, lens in lock.lenses.items() if lens.hub):
+        for fit in range(lock.lenses[name].fits):  # Checked before any weights are loaded.
+            Lenses(lock, history.paths.root).path(f"{name}/{fit}")
     engine = load_engine(lock.models["model"], frozen.folders["model"], device)
     attempts = {name: Records(history, name) for name in due}
     for name, records in attempts.items():

@@ -47,5 +47,7 @@ def export(paths: StudyPaths, measurement: str, file: Path) -> dict[str, Any]:
     frame, buffer = rows_of(paths, measurement), io.BytesIO()
     if kind == ".parquet":
         frame.write_parquet(buffer)
+    elif vectors := [name for name, held in frame.schema.items() if held.is_nested()]:
+        raise InvalidInput(f"{vectors[0]} holds arrays, which CSV cannot; name a .parquet file")
     write_whole(output_path(paths.root, file), buffer.getvalue() or to_csv(frame))
     return {"file": str(file), "rows": len(frame), "columns": frame.columns}

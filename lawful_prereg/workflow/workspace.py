@@ -173,6 +173,13 @@ class Workspace:
         return export(self._paths(study), measurement, Path(file))
 
     @_verb
+    def export_lens(self, study: str, measurement: str, folder: PathLike) -> Json:
+        """Write a fitted lens as a folder that is ready for the Hub."""
+        from lawful_prereg.workflow.lens_export import export_lens
+
+        return export_lens(self._paths(study), measurement, Path(folder))
+
+    @_verb
     def status(self, study: str | None = None) -> Json:
         """The state of one study, or of each, and its next command."""
         from lawful_prereg.workflow.status import status

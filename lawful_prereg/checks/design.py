@@ -65,7 +65,7 @@ def _ranks_direction(endpoint: Endpoint, evaluation: Evaluation) -> bool:
         endpoint.role == "primary"
         and "p" in endpoint.pass_if
         and isinstance(endpoint.test, Permutation)
-        and sample.sheet.keys(endpoint.units) == ["direction"]
+        and sample.sheet.keys(endpoint.units) in (["direction"], ["direction.name"])
         and sample.sides is not None
         and np.bincount(sample.sides).max() >= CONTROLS
     )
@@ -85,12 +85,12 @@ def _dependence(endpoint: Endpoint, sheet: Sheet, design: Design) -> Iterator[Fi
             frame[column].n_unique() == count and is_constant(frame[column], units)
         )
 
-    repeats = [
-        column
-        for column in design.repeats
-        if splits(column)
-        or (column.startswith("prompt.") and "prompt" in columns and frame[column].n_unique() > 1)
-    ]
+    def inside(column: str) -> bool:
+        """Whether it is a label of the unit, with several levels."""
+        labelled = column.partition(".")[0] in columns and column in frame.columns
+        return labelled and frame[column].drop_nulls().n_unique() > 1
+
+    repeats = [column for column in design.repeats if splits(column) or inside(column)]
     if repeats and not isinstance(endpoint.test, CircularShift):
         yield Finding(
             check="repeats_as_units",

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from lawful_prereg.spec.base import repeated
 from lawful_prereg.spec.endpoints import Endpoint, EndpointSet
 from lawful_prereg.spec.inference import TwoGroups
 from lawful_prereg.spec.lock import Column, Table
+from lawful_prereg.spec.prompts import Item
 from lawful_prereg.spec.steps import listed
 from lawful_prereg.stats import power
 from lawful_prereg.stats.arrays import Undefined
@@ -27,6 +28,8 @@ from lawful_prereg.store.frames import DTYPES, PlannedRows, sorted_by_key
 _TRIES = 5
 """Simulated values can be degenerate by chance; a design is so every time."""
 _RESAMPLES = 2000
+_WIDTH = 32
+"""Of every simulated vector."""
 _RANGES = {"spearman": -1, "fleiss_kappa": -1, "share": 0, "auc": 0, "accuracy": 0, "macro_f1": 0}
 """The least value of each statistic whose greatest is 1."""
 T = TypeVar("T")
@@ -40,12 +43,18 @@ class Rehearsal:
     """For each endpoint: each step's columns, the units, the smallest p and the power."""
 
 
-def rehearse(spec: EndpointSet, tables: Mapping[str, Table], problems: Problems) -> Rehearsal:
+def rehearse(
+    spec: EndpointSet,
+    tables: Mapping[str, Table],
+    problems: Problems,
+    prompts: Sequence[Item] = (),
+    cohorts: Mapping[str, list[str]] | None = None,
+) -> Rehearsal:
     """Add to `problems` whatever would crash the analysis or leave it unable to pass."""
     planned = functools.cache(
         lambda name: sorted_by_key(PlannedRows(tables[name]).frame(), tables[name])
     )
-    rehearsal = Rehearsal()
+    rehearsal, texts = Rehearsal(), {item.id: item.content for item in prompts}
 
     def attempt(name: str, work: Callable[[Context], T], guesses: Mapping[str, Column]) -> T:
         for number in range(_TRIES):
@@ -54,7 +63,8 @@ def rehearse(spec: EndpointSet, tables: Mapping[str, Table], problems: Problems)
             def load(measurement: str, stream: Stream = stream) -> pl.DataFrame:
                 return _simulated(planned(measurement), tables[measurement], stream, guesses)
 
-            context = rehearsal.contexts[name] = Context(tables, load, {}, stream)
+            context = Context(tables, load, {}, stream, texts, cohorts or {})
+            rehearsal.contexts[name] = context
             try:
                 return work(context)
             except Undefined as error:
@@ -125,7 +135,12 @@ def _simulated(
 ) -> pl.DataFrame:
     columns = []
     for name in table.values:
-        column, draws = table.columns[name], stream.uniform(len(planned))
+        if (column := table.columns[name]).type == "vector":
+            columns.append(
+                pl.Series(name, stream.normal(len(planned) * _WIDTH).reshape(-1, _WIDTH))
+            )
+            continue
+        draws = stream.uniform(len(planned))
         guess = guesses.get(name, column)
         levels = column.levels or (guess.levels if guess.type == column.type else None)
         levels = levels or {"string": ["a", "b", "c"], "boolean": [False, True]}.get(column.type)  # type: ignore[assignment]

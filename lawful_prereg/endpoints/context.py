@@ -7,7 +7,7 @@ import polars as pl
 
 from lawful_prereg.endpoints.sheet import VALUE, Sheet, first_rows, group_ids, is_constant
 from lawful_prereg.errors import InvalidInput, hint, show
-from lawful_prereg.spec.lock import Table
+from lawful_prereg.spec.lock import Lock, Table
 from lawful_prereg.spec.steps import Pipeline
 from lawful_prereg.stats.arrays import Floats, Ints
 from lawful_prereg.stats.stream import Stream
@@ -33,6 +33,10 @@ class Context:
     """Step to the columns that its groups keep. A rehearsal fills this in; an analysis obeys it."""
     simulation: Stream | None = None
     """Set in a rehearsal, where whatever depends on the data is made up."""
+    texts: Mapping[str, str] = field(default_factory=dict)
+    """Each prompt's words, without any chat template, by id."""
+    cohorts: Mapping[str, list[str]] = field(default_factory=dict)
+    """Each cohort's prompt ids."""
     apart: tuple[str, ...] = ()
     """Columns that every step keeps apart: the curve's, and the null draw."""
     moving: dict[str, str] = field(default_factory=dict)
@@ -43,6 +47,12 @@ class Context:
     """Step to the number of rows that it dropped because of their data."""
     comparisons: list[Comparison] = field(default_factory=list)
 
+    @classmethod
+    def of(cls, lock: Lock, load: Callable[[str], pl.DataFrame], name: str) -> "Context":
+        """For the analysis of one endpoint or selection."""
+        texts = {item.id: item.content for item in lock.prompts}
+        return cls(lock.tables, load, lock.carried[name], None, texts, lock.cohorts)
+
     def source(self, pipeline: Pipeline) -> Sheet:
         if pipeline.from_ not in self.tables:
             name = pipeline.from_
@@ -50,7 +60,8 @@ class Context:
         frame, planned = self.load(pipeline.from_), self.tables[pipeline.from_].planned
         sheet = Sheet(frame, frozenset(planned))
         value = sheet.complete(sheet.column(pipeline.value))
-        value = value if value.dtype == pl.String else value.cast(pl.Float64)
+        if value.dtype not in (pl.String, pl.Array):
+            value = value.cast(pl.Float64)
         frame = frame.rename({VALUE: f"{pipeline.from_}.{VALUE}"}, strict=False)
         levels = {
             name: column.levels for name, column in self.tables[pipeline.from_].columns.items()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from lawful_prereg.endpoints import group_steps, row_steps
+from lawful_prereg.endpoints import group_steps, row_steps, word_steps
 from lawful_prereg.endpoints.context import Context
 from lawful_prereg.endpoints.matching import require_comparable
 from lawful_prereg.endpoints.sheet import VALUE, Sheet, group_ids
@@ -79,4 +79,5 @@ _STEPS: dict[type, Callable[[Sheet, Any, Context], Sheet]] = {
     steps.Along: group_steps.along,
     steps.Calibrate: group_steps.calibrate,
     steps.Join: _join,
+    **word_steps.STEPS,
 }

@@ -30,7 +30,7 @@ def judge(lock: Lock, load: Callable[[str], pl.DataFrame]) -> Json:
     selections: Json = {}
     errors: dict[str, str] = {}
     for item in spec.pipelines:
-        context = Context(lock.tables, load, lock.carried[item.id])
+        context = Context.of(lock, load, item.id)
         try:
             if isinstance(item, Endpoint):
                 done[item.id] = evaluate(item, context, lock.protocol.seed)

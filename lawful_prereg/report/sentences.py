@@ -1,5 +1,6 @@
 """Endpoints in plain sentences, generated from their definitions."""
 
+from lawful_prereg.report import word_sentences
 from lawful_prereg.spec import inference, steps
 from lawful_prereg.spec.conditions import Match, as_condition
 from lawful_prereg.spec.endpoints import Endpoint, Selection
@@ -131,3 +132,4 @@ def _step(step: steps.Step) -> str:
             return f"call each unordered pair of {' and '.join(step.columns)} {step.as_}"
         case steps.Join():
             return f"join as {step.as_}{_listed(' on ', step.on)} ({describe_pipeline(step)})"
+    return word_sentences.describe(step)

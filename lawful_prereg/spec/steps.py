@@ -6,6 +6,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from lawful_prereg.spec.base import Name, Scalar, Spec, Text, distinct
 from lawful_prereg.spec.conditions import Bounds, Match
+from lawful_prereg.spec.word_steps import WordStep
 
 Columns = Annotated[list[Text], AfterValidator(distinct)]
 Side = Scalar | Annotated[list[Scalar], Field(min_length=1)]
@@ -147,7 +148,8 @@ Step = Annotated[
     | Arithmetic
     | Calibrate
     | Pair
-    | Join,
+    | Join
+    | WordStep,
     Field(discriminator="step"),
 ]
 Pipeline.model_rebuild()

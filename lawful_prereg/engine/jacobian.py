@@ -93,7 +93,7 @@ def _by_sweeps(
     most = max(model.network.num_parameters() // (batch * sweep.live * width), 1)
     size = _even_share(len(rows), most) * batch
     result = torch.empty(len(layers), rows.numel(), width, dtype=torch.float32)
-    for part, some in zip(result.split(size, dim=1), rows.flatten().split(size), strict=True):
-        for layer, jacobian in sweep.pull(some):
-            part[torch.tensor(layers) == layer] = jacobian.cpu()
+    for first in range(0, rows.numel(), size):
+        for layer, jacobian in sweep.pull(rows.flatten()[first : first + size]):
+            result[torch.tensor(layers) == layer, first : first + size] = jacobian.cpu()
     return result

@@ -62,7 +62,7 @@ def attention_pull(
     tiles, which leave out the keys after them.
     """
     (groups, keys, size), live = key.shape, query.shape[1]
-    query, pattern = (x.unflatten(0, (groups, -1)).transpose(1, 2) for x in (query, pattern))
+    query, pattern = (torch.unflatten(x, 0, (groups, -1)).transpose(1, 2) for x in (query, pattern))
     step, skip, tiles = _TILE.get(key.device.type, live), keys - live, []
     for first in range(0, live, step):
         span, seen = slice(first, first + step), skip + min(first + step, live)
@@ -74,7 +74,7 @@ def attention_pull(
 
     def pull(cotangent: Tensor) -> Sequence[Tensor]:
         batch = len(cotangent)
-        cotangent = cotangent.unflatten(2, (groups, -1)).permute(2, 1, 3, 0, 4)
+        cotangent = torch.unflatten(cotangent, 2, (groups, -1)).permute(2, 1, 3, 0, 4)
         to_query = cotangent.new_empty(batch, groups, cotangent.shape[2], live, size)
         to_key, to_value = cotangent.new_zeros(2, groups, live, batch, size)
         for span, seen, asking, weights, bend in tiles:
@@ -118,14 +118,14 @@ class Mlp:
             self.output = forward(states.detach().requires_grad_()).detach()
         *ups, (down, hidden, _) = calls
         slopes = torch.autograd.grad(hidden.sum(), [output for _, _, output in ups])
-        self.slopes = torch.cat(slopes, dim=-1)[0].unflatten(-1, (-1, hidden.shape[-1]))
+        self.slopes = torch.cat(slopes, dim=-1).view(states.shape[1], -1, hidden.shape[-1])
         self.ups, self.down = [_weight(up) for up, _, _ in ups], _weight(down)
 
     def pull_in_place(self, cotangents: Tensor) -> None:
         """Cotangents are [rows, tokens, width]."""
         rows, (width, inner) = len(cotangents), self.down.shape
         formed = width * inner + rows * width < 2 * rows * inner
-        first, *others = (part.T.contiguous() for up in self.ups for part in up.split(inner))
+        first, *others = (part.T.contiguous() for up in self.ups for part in torch.split(up, inner))
         up = torch.empty_like(first)
         for given, slopes in zip(cotangents.unbind(1), self.slopes, strict=True):
             torch.mul(first, slopes[0], out=up)

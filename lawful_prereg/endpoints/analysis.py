@@ -106,7 +106,7 @@ def selection_outcome(history: History, name: str, lock: Lock | None = None) -> 
     selections = {selection.id: selection for selection in lock.endpoints.selections}
     if name not in selections:
         raise InvalidInput(f"{lock.study} froze no selection {name}; {hint(name, selections)}")
-    context = Context(lock.tables, loader(history, lock), lock.carried[name])
+    context = Context.of(lock, loader(history, lock), name)
     return select(selections[name], context)["chosen"]
 
 

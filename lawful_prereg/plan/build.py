@@ -36,7 +36,7 @@ def build_plan(paths: StudyPaths, history: History | None = None) -> Plan:
     tables = measured["tables"]
     failed = {measurement.id for measurement in protocol.measurements} - tables.keys()
     endpoints = _without(draft.endpoints, failed)
-    rehearsal = rehearse(endpoints, tables, problems)
+    rehearsal = rehearse(endpoints, tables, problems, measured["prompts"], measured["cohorts"])
     design = waive(design_findings(endpoints.items, tables, rehearsal, problems), protocol.waivers)
     for finding in design:
         if not finding.waived:

@@ -107,7 +107,7 @@ def _recompute(
     for name, gap in job.array_gaps(engine, records.read_arrays, Stream(seed, "replay arrays")):
         if gap > min(tolerance, 0.1):
             raise Refused(
-                f"{folder}/{name}.safetensors: differs by {gap:.3g} from what the lock's recipes give"
+                f"{folder}/{name}.safetensors: differs by {gap:.3g} from what the lock gives"
             )
     job.use(records.read_arrays(FITTED) or {})
     chosen = sample_rows(table, rows, Stream(seed, "replay", records.measurement))

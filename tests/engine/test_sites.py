@@ -44,7 +44,7 @@ def test_fast_and_plain_paths_agree(name):
     extra = [Request(PROMPT, (edits[4],), reads)]
     fast, plain = (answer(e, asked, VECTORS, extra) for e in (engine, engine.plain))
     np.testing.assert_allclose(fast.logp, plain.logp, atol=1e-4, rtol=0)
-    assert fast.kl.min() > 0
+    assert np.median(fast.kl) > 1e-3
     states = (found.states[found.extra[0]] for found in (fast, plain))
     torch.testing.assert_close(*states, atol=1e-4, rtol=1e-4)
 

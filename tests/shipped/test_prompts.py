@@ -32,6 +32,11 @@ def prompts(name, **where):
     return [item for item in expanded(name) if where.items() <= item.labels.items()]
 
 
+def concepts():
+    recipes = json.loads(read("steering.directions.json"))["items"]
+    return [recipe for recipe in recipes if recipe["method"] == "concept_gradient"]
+
+
 def grouped(items, *labels):
     groups = defaultdict(list)
     for item in items:
@@ -136,12 +141,12 @@ def test_signed_cohorts_cross_materials_with_relations(cohort, slope):
 
 
 def test_concept_words_are_not_answers():
-    concepts = json.loads(read("steering.concepts.json"))
-    assert {(name,) for name in concepts} == set(grouped(prompts("steering"), "mechanism"))
+    sources = {concept["labels"]["source"] for concept in concepts()} - {"direct"}
+    assert {(name,) for name in sources} == set(grouped(prompts("steering"), "mechanism"))
     answers = {answer for item in prompts("steering") for answer in pair(item)}
-    for concept in concepts.values():
-        sizes = {key: len(set(texts)) for key, texts in concept.items()}
-        assert sizes == {"positive": 4, "negative": 4, "fit_prompts": 3}
+    for concept in concepts():
+        sizes = [len(set(concept[key])) for key in ("positive", "negative", "fit_prompts")]
+        assert sizes == [4, 4, 3]
         for answer, word in itertools.product(answers, concept["positive"] + concept["negative"]):
             assert not contains_term(answer, word)
 
@@ -220,7 +225,7 @@ def test_terms_have_the_planned_pieces(tokenizer):
         assert [pieces(f" {term}") for term in item.tracked] == [1, 1, 1]
         if item.answers:
             assert pieces(item.answers.positive) == pieces(item.answers.negative) > 1
-    for concept in json.loads(read("steering.concepts.json")).values():
+    for concept in concepts():
         assert {pieces(f" {word}") for word in concept["positive"] + concept["negative"]} == {1}
 
 

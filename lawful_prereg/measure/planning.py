@@ -40,6 +40,7 @@ class Record(NamedTuple):
 
 class Planning(Protocol):
     design: Design
+    items: list[Item]
     tables: dict[str, Table]
     """Of the measurements before this one."""
     model: dict[str, Any]

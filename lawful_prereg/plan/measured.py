@@ -11,7 +11,7 @@ from lawful_prereg.seal.canonical import digest_json
 from lawful_prereg.seal.pins import model_changes, pin_model_files, pinned_file_changes
 from lawful_prereg.spec.lock import Encoding, Lock, PinnedModel, Table, pack
 
-_WITHOUT_MODEL = ("table",)
+_WITHOUT_MODEL = ("table", "rating")
 FIELDS = (
     "layers",
     "directions",
@@ -124,6 +124,8 @@ def binding(draft: Draft, measured: dict[str, Any], measurement: str) -> str:
     table: Table = measured["tables"][measurement]
     spec = next(m for m in draft.protocol.measurements if m.id == measurement)
     depends: dict[str, Any] = {"spec": spec.dump(), "table": table.dump()}
+    if spec.kind == "rating":
+        depends["sources"] = [binding(draft, measured, n) for n in sorted(spec.sets.measurements())]
     if table.model:
         model: PinnedModel = measured["models"][table.model]
         depends |= {

@@ -41,6 +41,7 @@ class Planner:
         self.layer_sets: dict[str, list[int]] = {}
         self.cohorts: dict[str, list[Prompt]] = {}
         self.tables: dict[str, Table] = {}
+        self.items = draft.items
         self.recipes: dict[str, Direction] = {}
         self.lenses: dict[str, PinnedLens] = {}
         self.synonyms = {t: words for m, _ in draft.prompts for t, words in m.synonyms.items()}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import polars as pl
 
 from lawful_prereg.endpoints.sheet import VALUE, Sheet, first_rows, group_ids, is_constant
@@ -60,14 +61,17 @@ class Context:
         frame, planned = self.load(pipeline.from_), self.tables[pipeline.from_].planned
         sheet = Sheet(frame, frozenset(planned))
         value = sheet.complete(sheet.column(pipeline.value))
-        if value.dtype not in (pl.String, pl.Array):
-            value = value.cast(pl.Float64)
+        frame = frame.drop(pl.selectors.array())
         frame = frame.rename({VALUE: f"{pipeline.from_}.{VALUE}"}, strict=False)
         levels = {
             name: column.levels for name, column in self.tables[pipeline.from_].columns.items()
         }
         levels[VALUE] = levels[value.name]
-        return replace(sheet, frame=frame.with_columns(value.alias(VALUE)), levels=levels)
+        sheet = replace(sheet, frame=frame, levels=levels)
+        if value.dtype == pl.Array:
+            return sheet.with_vectors(np.asarray(value.to_numpy(), dtype=np.float64))
+        value = value if value.dtype == pl.String else value.cast(pl.Float64)
+        return replace(sheet, frame=frame.with_columns(value.alias(VALUE)))
 
     def kept_apart(self, sheet: Sheet) -> list[str]:
         return sheet.keys(name for name in self.apart if sheet.find(name))
@@ -85,10 +89,12 @@ class Context:
             self.carried[self.step] = [
                 c for c in others if c in same and self.moving.get(c, c) in same
             ]
-        kept = list(dict.fromkeys(columns + self.carried[self.step]))
+        carried = [c for c in self.carried[self.step] if c in sheet.frame.columns]
+        kept = list(dict.fromkeys(columns + carried))
         frame = sheet.frame.select(kept)[first] if kept else pl.DataFrame({VALUE: [0.0]})
         lost = sheet.lost | (set(sheet.frame.columns) - {*kept, VALUE})
-        return Sheet(frame, frozenset(kept), lost).with_data(values)
+        merged = Sheet(frame, frozenset(kept), lost)
+        return merged.with_vectors(values) if values.ndim == 2 else merged.with_data(values)
 
     def compare(self, sheet: Sheet, column: str, other: str | None = None) -> None:
         if not self.simulation:

@@ -7,9 +7,9 @@ import numpy as np
 
 from lawful_prereg.endpoints.context import Context
 from lawful_prereg.endpoints.matching import among
-from lawful_prereg.endpoints.pipeline import require_one_each, run_pipeline
+from lawful_prereg.endpoints.pipeline import run_pipeline
 from lawful_prereg.endpoints.sample import Sample, draw_sample
-from lawful_prereg.endpoints.sheet import Sheet, group_ids, meanings
+from lawful_prereg.endpoints.sheet import OTHER, Sheet, group_ids, meanings
 from lawful_prereg.errors import InvalidInput
 from lawful_prereg.spec.endpoints import Endpoint
 from lawful_prereg.spec.inference import Kappa, Structured, TwoGroups
@@ -32,7 +32,7 @@ def build_curve(endpoint: Endpoint, context: Context) -> Curve:
     if isinstance(test := endpoint.test, Structured):
         source = context.source(endpoint)
         pairs = [(move.relabel, move.entity) for move in (test, *test.also)]
-        context.moving = {source.column(label): source.column(entity) for label, entity in pairs}
+        context.moving = {_full(source, label): _full(source, entity) for label, entity in pairs}
     sheet = run_pipeline(endpoint, context)
     rater = [endpoint.statistic.rater] if isinstance(endpoint.statistic, Kappa) else []
     keys = sheet.keys([*context.apart, *endpoint.units, *rater])
@@ -40,7 +40,8 @@ def build_curve(endpoint: Endpoint, context: Context) -> Curve:
         raise InvalidInput("`over` cannot be the unit")
     for column in sheet.keys(endpoint.units):
         sheet.complete(column)
-    require_one_each(sheet, keys, "unit")
+    sheet.scalars()
+    sheet.require_one_each(keys, "unit")
     if context.simulation and isinstance(groups := endpoint.statistic, TwoGroups):
         column = sheet.column(groups.column)
         known = sheet.frame[column] if column in sheet.planned else context.levels_of(sheet, column)
@@ -50,6 +51,13 @@ def build_curve(endpoint: Endpoint, context: Context) -> Curve:
     parts = split(sheet, keys[: len(context.apart)])
     levels = [part.frame[keys[0]][0] if endpoint.over else None for part in parts]
     return Curve(sheet, keys, levels, parts, [draw_sample(part, endpoint) for part in parts])
+
+
+def _full(source: Sheet, name: str) -> str:
+    """A column's full name. The second of a pair is not in the source, and has no bare name."""
+    return (
+        name if name.partition(".")[0] == OTHER and not source.find(name) else source.column(name)
+    )
 
 
 def split(sheet: Sheet, columns: list[str]) -> list[Sheet]:

@@ -9,7 +9,7 @@ import polars as pl
 from lawful_prereg.endpoints.context import Context
 from lawful_prereg.endpoints.curve import Curve, build_curve
 from lawful_prereg.endpoints.infer import interval_of, tests_of
-from lawful_prereg.endpoints.pipeline import require_one_each, run_pipeline
+from lawful_prereg.endpoints.pipeline import run_pipeline
 from lawful_prereg.endpoints.sample import draw_sample
 from lawful_prereg.endpoints.sheet import VALUE, Sheet
 from lawful_prereg.spec.endpoints import Endpoint, Selection
@@ -77,6 +77,7 @@ def _leave_out(sheet: Sheet, endpoint: Endpoint, name: str) -> list[dict[str, An
 def unit_values(endpoint: Endpoint, curve: Curve) -> pl.DataFrame:
     """The values, with every column that the statistic, interval and test read."""
     read = [
+        "words",
         endpoint.cluster,
         endpoint.leave_out,
         getattr(endpoint.statistic, "column", None),
@@ -90,7 +91,7 @@ def unit_values(endpoint: Endpoint, curve: Curve) -> pl.DataFrame:
 def select(selection: Selection, context: Context) -> dict[str, Any]:
     sheet = run_pipeline(selection, context)
     (column,) = sheet.keys([selection.choose])
-    require_one_each(sheet, [column], "candidate")
+    sheet.require_one_each([column], "candidate")
     sheet = replace(sheet, frame=sheet.frame.sort(column))
     names, values = sheet.complete(column).to_list(), sheet.numbers()
     ranks = tie_codes(values if selection.best == "max" else -values)

@@ -20,14 +20,17 @@ from lawful_prereg.stats.arrays import (
     group_medians,
     snapped,
 )
+from lawful_prereg.stats.vectors import mean_vectors
 
 MAD_TO_SD = 1.4826
 
 
 def aggregate(sheet: Sheet, step: steps.Aggregate, context: Context) -> Sheet:
     columns, ids = context.groups(sheet, step.by)
+    if step.step == "mean" and sheet.holds_vectors:
+        return context.collapse(sheet, columns, ids, mean_vectors(sheet.vectors(), ids))
     if step.step == "sd":
-        _require(sheet, columns, ids, np.bincount(ids) > 1, "has one row, and sd needs two")
+        require(sheet, columns, ids, np.bincount(ids) > 1, "has one row, and sd needs two")
     values = np.ones(len(ids)) if step.step == "count" else sheet.numbers()
     return context.collapse(sheet, columns, ids, _reduce(step.step, values, ids))
 
@@ -64,7 +67,7 @@ def contrast(sheet: Sheet, step: steps.Contrast, context: Context) -> Sheet:
     for side in (step.high, step.low):
         rows = among(sheet.frame[column], steps.listed(side), bool(context.simulation)).to_numpy()
         present = np.bincount(ids[rows], minlength=ids.max() + 1) > 0
-        _require(sheet, columns, ids, present, f"is an incomplete pair: no {column} = {side!r}")
+        require(sheet, columns, ids, present, f"is an incomplete pair: no {column} = {side!r}")
         means.append(group_means(values[rows], ids[rows]))
         used |= rows
     compared = sheet if used.all() else sheet.rows(pl.Series(used))
@@ -77,7 +80,7 @@ def along(sheet: Sheet, step: steps.Along, context: Context) -> Sheet:
     (column,), (columns, ids) = sheet.keys([step.column]), context.groups(sheet, step.by)
     x, y = sheet.numbers(column), sheet.numbers()
     varies = _reduce("max", x, ids) > _reduce("min", x, ids)
-    _require(sheet, columns, ids, varies, f"has only one level of {column}")
+    require(sheet, columns, ids, varies, f"has only one level of {column}")
     if step.step == "slope":
         x, y = _centred(x, ids), _centred(y, ids)
         slopes = _reduce("sum", x * y, ids) / np.bincount(ids, x * x)
@@ -86,7 +89,7 @@ def along(sheet: Sheet, step: steps.Along, context: Context) -> Sheet:
     follows = np.diff(ids[order]) == 0
     later, earlier = order[1:][follows], order[:-1][follows]
     single = np.bincount(ids[later], x[later] == x[earlier], minlength=len(varies)) == 0
-    _require(sheet, columns, ids, single, f"has several rows at one level of {column}")
+    require(sheet, columns, ids, single, f"has several rows at one level of {column}")
     rises = snapped(y[later] - y[earlier], np.abs(y[later]))
     return replace(sheet, frame=sheet.frame[later]).with_data(rises)
 
@@ -96,17 +99,17 @@ def calibrate(sheet: Sheet, step: steps.Calibrate, context: Context) -> Sheet:
     reference, by_data = selected(sheet, step.match, context)
     rows = (reference if by_data is None or context.simulation else reference & by_data).to_numpy()
     enough = np.bincount(ids[rows], minlength=ids.max() + 1) > 1
-    _require(sheet, columns, ids, enough, "has fewer than two rows to calibrate on")
+    require(sheet, columns, ids, enough, "has fewer than two rows to calibrate on")
     values = sheet.numbers()
     centred = snapped(values - group_medians(values[rows], ids[rows])[ids], np.abs(values))
     scale = MAD_TO_SD * group_medians(np.abs(centred[rows]), ids[rows])
     usable = scale > TIE * _reduce("max", np.abs(values), ids)
     if step.zero_scale == "error":
-        _require(sheet, columns, ids, usable, "has a MAD of zero")
+        require(sheet, columns, ids, usable, "has a MAD of zero")
     return sheet.with_data(centred / np.where(usable, scale, 1)[ids])
 
 
-def _require(
+def require(
     sheet: Sheet, columns: list[str], ids: Ints, holds: NDArray[np.bool_], problem: str
 ) -> None:
     if not holds.all():

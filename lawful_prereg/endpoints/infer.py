@@ -5,9 +5,10 @@ import numpy as np
 from lawful_prereg.endpoints.context import Context
 from lawful_prereg.endpoints.curve import Curve
 from lawful_prereg.endpoints.sample import Sample
-from lawful_prereg.endpoints.structured import structured_null
+from lawful_prereg.endpoints.structured import shuffled_null, structured_null
 from lawful_prereg.errors import InvalidInput
 from lawful_prereg.spec import inference
+from lawful_prereg.spec.array_steps import Classifier, GraphSimilarity, Nearest, Retrieval, Split
 from lawful_prereg.spec.endpoints import Endpoint
 from lawful_prereg.stats import intervals, permutations, signs
 from lawful_prereg.stats.arrays import per_group
@@ -47,19 +48,31 @@ def tests_of(
     def stream() -> Stream:
         return Stream(seed, endpoint.id, "test")
 
-    if not isinstance(test, inference.Structured):
+    if isinstance(test, inference.Structured):
+        null, exact = structured_null(endpoint, test, curve, context, stream())
+    elif isinstance(test, inference.Shuffle):
+        null, exact = shuffled_null(endpoint, test, curve, context, stream())
+    else:
         return [_test(test, endpoint, [curve.samples[p] for p in g], stream()) for g in groups]
-    null, exact = structured_null(endpoint, test, curve, context, stream())
     statistics = [sample.statistic for sample in curve.samples]
     observed = np.array([statistic.estimate() for statistic in statistics])
     centre = (
         None if endpoint.statistic.method in ("share", "fleiss_kappa") else statistics[0].centre
     )
     scale = max(float(np.abs(null).max()), *(statistic.scale for statistic in statistics))
+    centre = None if _chance_unknown(endpoint) else centre
     mirrored = False if endpoint.statistic.method in _COARSE else None
     return [
         tail(observed[g], null[g], test.alternative, exact, scale, centre, mirrored) for g in groups
     ]
+
+
+def _chance_unknown(endpoint: Endpoint) -> bool:
+    """Whether a step leaves values whose null is not centred on 0, as an AUC's is not."""
+    uncentred = Retrieval | Classifier | Split | GraphSimilarity | Nearest
+    return isinstance(endpoint.test, inference.Shuffle) or any(
+        isinstance(step, uncentred) for step in endpoint.steps
+    )
 
 
 def _test(

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import polars as pl
 
-from lawful_prereg.endpoints.sheet import Sheet
+from lawful_prereg.endpoints.sheet import Sheet, group_ids
 from lawful_prereg.errors import InvalidInput, hint, show
 from lawful_prereg.spec.base import Scalar
 from lawful_prereg.spec.conditions import Condition, Match, as_condition
+from lawful_prereg.stats.arrays import Ints, Undefined
 
 
 def split_match(sheet: Sheet, match: Match) -> tuple[Match, Match]:
@@ -54,8 +56,26 @@ def require_comparable(left: pl.Series, right: pl.Series) -> None:
         )
 
 
+def partners(sheet: Sheet, other: Sheet, on: list[str], source: str) -> Ints:
+    """For each row, the one row of `other` that agrees with it on some columns."""
+    sides = [[side.keys([name])[0] for name in on] for side in (sheet, other)]
+    other.require_one_each(sides[1], "joined key")
+    both = pl.DataFrame({"row": np.arange(len(sheet.frame) + len(other.frame))})
+    for number, (left, right) in enumerate(zip(*sides, strict=True)):
+        require_comparable(sheet.frame[left], other.frame[right])
+        keys = [sheet.frame[left].to_frame("key"), other.frame[right].to_frame("key")]
+        both = both.with_columns(pl.concat(keys, how="vertical_relaxed")["key"].alias(str(number)))
+    ids, own = group_ids(both, both.columns[1:]), len(sheet.frame)
+    partner = np.full(ids.max() + 1, -1)
+    partner[ids[own:]] = np.arange(len(other.frame))
+    if (alone := partner[ids[:own]] < 0).any():
+        raise Undefined(f"{sheet.locate(pl.Series(alone), sides[0])} has no row in {source}")
+    return partner[ids[:own]]
+
+
 def _meets(sheet: Sheet, column: str, condition: Condition, strict: bool) -> pl.Series:
     series = sheet.frame[column]
+    series = sheet.scalars(column) if series.dtype == pl.Array else series
     masks = []
     if condition.in_:
         masks.append(among(series, condition.in_, strict))

@@ -1,5 +1,6 @@
 """Applying steps in order."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -7,13 +8,20 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from lawful_prereg.endpoints import group_steps, row_steps, word_steps
+from lawful_prereg.endpoints import (
+    graph_steps,
+    group_steps,
+    ranking_steps,
+    row_steps,
+    text_steps,
+    vector_steps,
+    word_steps,
+)
 from lawful_prereg.endpoints.context import Context
-from lawful_prereg.endpoints.matching import require_comparable
-from lawful_prereg.endpoints.sheet import VALUE, Sheet, group_ids
+from lawful_prereg.endpoints.matching import partners, require_comparable
+from lawful_prereg.endpoints.sheet import VALUE, Sheet
 from lawful_prereg.errors import InvalidInput
-from lawful_prereg.spec import steps
-from lawful_prereg.stats.arrays import Undefined
+from lawful_prereg.spec import array_steps, steps
 
 
 def run_pipeline(pipeline: steps.Pipeline, context: Context, path: str = "") -> Sheet:
@@ -36,35 +44,36 @@ def run_steps(
     return sheet
 
 
-def require_one_each(sheet: Sheet, columns: list[str], what: str) -> None:
-    ids = group_ids(sheet.frame, columns)
-    if (crowded := np.bincount(ids)[ids] > 1).any():
-        rows = sheet.frame.filter(ids == ids[crowded][0])
-        varying = [c for c in rows.columns if c in sheet.planned and rows[c].n_unique() > 1]
-        raise InvalidInput(
-            f"the {what} {sheet.locate(pl.Series(crowded), columns)} has {len(rows)} values, "
-            f"which differ in {', '.join(varying) or 'no column'}; add a step that leaves one, "
-            "such as a mean by it"
-        )
-
-
 def _join(sheet: Sheet, step: steps.Join, context: Context) -> Sheet:
     other = run_pipeline(step, context, f"{context.step}.")
     on = [name for name in context.apart if sheet.find(name) and other.find(name)] + step.on
-    sides = [[side.keys([name])[0] for name in on] for side in (sheet, other)]
-    require_one_each(other, sides[1], "joined key")
-    both = pl.DataFrame({"row": np.arange(len(sheet.frame) + len(other.frame))})
-    for number, (left, right) in enumerate(zip(*sides, strict=True)):
-        require_comparable(sheet.frame[left], other.frame[right])
-        keys = [sheet.frame[left].to_frame("key"), other.frame[right].to_frame("key")]
-        both = both.with_columns(pl.concat(keys, how="vertical_relaxed")["key"].alias(str(number)))
-    ids, own = group_ids(both, both.columns[1:]), len(sheet.frame)
-    partner = np.full(ids.max() + 1, -1)
-    partner[ids[own:]] = np.arange(len(other.frame))
-    if (alone := partner[ids[:own]] < 0).any():
-        raise Undefined(f"{sheet.locate(pl.Series(alone), sides[0])} has no row in {step.from_}")
-    joined = other.frame[VALUE].gather(partner[ids[:own]]).alias(sheet.fresh(step.as_))
-    return replace(sheet, frame=sheet.frame.with_columns(joined))
+    joined = other.scalars().gather(partners(sheet, other, on, step.from_))
+    return replace(sheet, frame=sheet.frame.with_columns(joined.alias(sheet.fresh(step.as_))))
+
+
+def _project(sheet: Sheet, step: steps.Project, context: Context) -> Sheet:
+    fit = run_pipeline(step, context, f"{context.step}.")
+    return vector_steps.project(sheet, fit, step, context)
+
+
+def _stack(sheet: Sheet, step: steps.Stack, context: Context) -> Sheet:
+    path, sheets = context.step, {step.name: sheet}
+    for name, pipeline in sorted(step.others.items()):
+        sheets[name] = run_pipeline(pipeline, context, f"{path}.{name}.")
+    parts = list(sheets.values())
+    shared = [c for c in sheet.frame.columns if all(c in part.planned for part in parts)]
+    if any(part.holds_vectors for part in parts):  # Zeros change no length and no angle.
+        stores = [part.vectors() for part in parts]
+        width = max(store.shape[1] for store in stores)
+        store = np.vstack([np.pad(s, ((0, 0), (0, width - s.shape[1]))) for s in stores])
+    for part, column in itertools.product(parts, [*shared, VALUE]):
+        require_comparable(sheet.frame[column], part.frame[column])
+    frames = [
+        part.frame.select(*shared, VALUE, pl.lit(name).alias(part.fresh(step.as_)))
+        for name, part in sheets.items()
+    ]
+    stacked = Sheet(pl.concat(frames, how="vertical_relaxed"), frozenset([*shared, step.as_]))
+    return stacked.with_vectors(store) if sheet.holds_vectors else stacked
 
 
 _STEPS: dict[type, Callable[[Sheet, Any, Context], Sheet]] = {
@@ -79,5 +88,23 @@ _STEPS: dict[type, Callable[[Sheet, Any, Context], Sheet]] = {
     steps.Along: group_steps.along,
     steps.Calibrate: group_steps.calibrate,
     steps.Join: _join,
+    steps.Project: _project,
+    steps.Stack: _stack,
+    array_steps.Normalize: vector_steps.normalize,
+    array_steps.Center: vector_steps.center,
+    array_steps.Pairwise: vector_steps.pairs,
+    array_steps.NearestCentroid: vector_steps.classify,
+    array_steps.Probe: vector_steps.classify,
+    array_steps.Embed: vector_steps.embed,
+    array_steps.Coordinates: vector_steps.coordinates,
+    array_steps.TextVectors: text_steps.text_vectors,
+    array_steps.WordVectors: text_steps.word_vectors,
+    array_steps.Nearest: ranking_steps.nearest,
+    array_steps.Retrieval: ranking_steps.retrieval,
+    array_steps.Residuals: ranking_steps.residuals,
+    array_steps.AdjustedRand: ranking_steps.adjusted_rand,
+    array_steps.Split: graph_steps.split,
+    array_steps.GraphSimilarity: graph_steps.graph_similarity,
+    array_steps.MatchGraphs: graph_steps.match_graphs,
     **word_steps.STEPS,
 }

@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from lawful_prereg.errors import InvalidInput, hint, show
 from lawful_prereg.stats.arrays import Floats, Ints, Undefined
 
-VALUE = "value"
+VALUE, OTHER = "value", "other"
+DRAW = "\0draw"
+"""The hidden column that keeps a null's copies of a table apart."""
 _LARGEST = 1e300
 
 
@@ -23,6 +26,8 @@ class Sheet:
     """Columns that an earlier step dropped, remembered for messages."""
     levels: Mapping[str, list[Any] | None] = field(default_factory=dict)
     """What the measurement declares that each column may hold."""
+    store: Floats | None = None
+    """Where the value is a vector, it points to a row of this, so that rows are cheap to copy."""
 
     def find(self, name: str) -> str | None:
         """The column that a full or bare name means."""
@@ -50,13 +55,42 @@ class Sheet:
         return columns
 
     def numbers(self, column: str = VALUE) -> Floats:
-        series = self.frame[column]
-        if series.dtype == pl.String:
+        if self.scalars(column).dtype == pl.String:
             raise InvalidInput(f"{show(column)} holds text, and a number is needed")
         values = np.asarray(self.complete(column).cast(pl.Float64).to_numpy())
         if (huge := np.abs(values) > _LARGEST).any():
             raise Undefined(f"{show(column)} is too large to sum at {self.locate(pl.Series(huge))}")
         return values
+
+    def scalars(self, column: str = VALUE) -> pl.Series:
+        if self.frame[column].dtype == pl.Array:
+            raise InvalidInput(
+                f"{show(column)} is a vector; first reduce it with a step such as project, cosine "
+                "or probe"
+            )
+        return self.complete(column)
+
+    @property
+    def holds_vectors(self) -> bool:
+        return self.frame[VALUE].dtype == pl.Array
+
+    def stored(self) -> tuple[Floats, Ints]:
+        """The store, and each row's place in it."""
+        if self.store is None or not self.holds_vectors:
+            raise InvalidInput(
+                "the value is not a vector; take a capture's `state`, or make one with text_vectors"
+            )
+        return self.store, self.frame[VALUE].to_numpy()[:, 0]
+
+    def vectors(self) -> Floats:
+        store, places = self.stored()
+        return store[places]
+
+    def with_vectors(self, store: Floats, places: Ints | None = None) -> "Sheet":
+        places = np.arange(len(store)) if places is None else places
+        self._require_finite(np.isfinite(store).all(axis=1)[places])
+        frame = self.frame.with_columns(pl.Series(self.fresh(VALUE), places[:, None]))
+        return replace(self, frame=frame, store=store)
 
     def complete(self, column: str) -> pl.Series:
         if (series := self.frame[column]).has_nulls():
@@ -64,9 +98,12 @@ class Sheet:
         return series
 
     def with_data(self, values: Floats, name: str = VALUE) -> "Sheet":
-        if not (good := np.isfinite(values)).all():
-            raise Undefined(f"the result is not a finite number at {self.locate(pl.Series(~good))}")
+        self._require_finite(np.isfinite(values))
         return replace(self, frame=self.frame.with_columns(pl.Series(self.fresh(name), values)))
+
+    def _require_finite(self, good: NDArray[np.bool_]) -> None:
+        if not good.all():
+            raise Undefined(f"the result is not a finite number at {self.locate(pl.Series(~good))}")
 
     def fresh(self, name: str) -> str:
         if name in self.planned:
@@ -75,6 +112,17 @@ class Sheet:
 
     def rows(self, mask: pl.Series) -> "Sheet":
         return replace(self, frame=self.frame.filter(mask))
+
+    def require_one_each(self, columns: list[str], what: str) -> None:
+        ids = group_ids(self.frame, columns)
+        if (crowded := np.bincount(ids)[ids] > 1).any():
+            rows = self.frame.filter(ids == ids[crowded][0])
+            varying = [c for c in rows.columns if c in self.planned and rows[c].n_unique() > 1]
+            raise InvalidInput(
+                f"the {what} {self.locate(pl.Series(crowded), columns)} has {len(rows)} values, "
+                f"which differ in {', '.join(varying) or 'no column'}; add a step that leaves one, "
+                "such as a mean by it"
+            )
 
     def locate(self, mask: pl.Series, columns: list[str] | None = None) -> str:
         """The first of some rows, for a message."""
@@ -113,6 +161,10 @@ def codes(series: pl.Series) -> Ints:
 
 def group_ids(frame: pl.DataFrame, columns: Iterable[str]) -> Ints:
     """Each row's group, numbered in the order of the columns' values."""
+    columns = list(columns)
+    if columns[:1] == [DRAW] and (size := _copied_rows(frame.select(columns))):
+        own = group_ids(frame.head(size), columns[1:])
+        return (np.arange(len(frame) // size)[:, None] * (own.max() + 1) + own).ravel()
     ids = np.zeros(len(frame), dtype=np.int64)
     for column in columns:
         more = codes(frame[column])
@@ -122,6 +174,16 @@ def group_ids(frame: pl.DataFrame, columns: Iterable[str]) -> Ints:
         else:
             ids = np.unique(ids, return_inverse=True)[1]
     return ids
+
+
+def _copied_rows(frame: pl.DataFrame) -> int:
+    """The rows of one draw if every draw repeats them, so that they can be grouped once; or 0."""
+    draws = frame[DRAW].to_numpy()
+    size, rest = divmod(len(draws), int(draws[-1]) + 1)
+    if rest or (draws.reshape(-1, size) != np.arange(draws[-1] + 1)[:, None]).any():
+        return 0
+    rows = frame.drop(DRAW)
+    return size if rows.slice(size).equals(rows.slice(0, len(draws) - size)) else 0
 
 
 def first_rows(ids: Ints) -> Ints:

@@ -1,4 +1,4 @@
-"""The structured null: relabel entities within blocks, and redo the steps for each assignment.
+"""Nulls that redo the steps: for each relabelling of entities, or each shuffle of the values.
 
 Steps before the first that reads the label are done once. The rest are done for many assignments
 together, on copies of the table that a hidden column keeps apart.
@@ -15,16 +15,25 @@ from lawful_prereg.endpoints.context import Context
 from lawful_prereg.endpoints.curve import Curve, split
 from lawful_prereg.endpoints.pipeline import run_steps
 from lawful_prereg.endpoints.sample import draw_sample
-from lawful_prereg.endpoints.sheet import Sheet, codes, first_rows, group_ids, is_constant, meanings
-from lawful_prereg.errors import InvalidInput
+from lawful_prereg.endpoints.sheet import (
+    DRAW,
+    VALUE,
+    Sheet,
+    codes,
+    first_rows,
+    group_ids,
+    is_constant,
+    meanings,
+)
+from lawful_prereg.errors import InvalidInput, hint, show
+from lawful_prereg.spec.base import Spec
 from lawful_prereg.spec.endpoints import Endpoint
-from lawful_prereg.spec.inference import Structured
-from lawful_prereg.spec.steps import Join, Step
+from lawful_prereg.spec.inference import Against, Shuffle, Structured
+from lawful_prereg.spec.steps import Stack, pipelines_in
 from lawful_prereg.stats.arrays import Codes, Floats, Ints, Undefined, group_means
 from lawful_prereg.stats.permutations import Relabellings
 from lawful_prereg.stats.stream import Stream
 
-_DRAW = "\0draw"
 _ROWS_AT_ONCE = 1 << 19
 
 
@@ -35,7 +44,7 @@ def structured_null(
     reading = [i for i, step in enumerate(endpoint.steps) if _reads(step, context.moving)]
     if not reading and not meanings(getattr(endpoint.statistic, "column", ""), context.moving):
         raise InvalidInput(f"nothing in this endpoint depends on {test.relabel}")
-    if any(isinstance(endpoint.steps[i], Join) for i in reading):
+    if any(pipelines_in(endpoint.steps[i]) for i in reading):
         raise InvalidInput(f"a join cannot read {test.relabel}, which the null moves")
     once = min(reading, default=len(endpoint.steps))
     sheet = run_steps(context.source(endpoint), endpoint, range(once), context)
@@ -53,15 +62,45 @@ def structured_null(
         moved: _places(sheet, moved, by, each, label, entity)
         for moved, by in context.moving.items()
     }
+    return _redone(endpoint, curve, context, sheet, once, draws, levels, places)
 
-    null, rows = [], len(sheet.frame)
+
+def shuffled_null(
+    endpoint: Endpoint, test: Shuffle, curve: Curve, context: Context, stream: Stream
+) -> tuple[Floats, bool]:
+    names = [str(step.step) for step in endpoint.steps]
+    if test.before not in names:
+        raise InvalidInput(f"test.before: no step {show(test.before)}; {hint(test.before, names)}")
+    once = names.index(test.before)
+    sheet = run_steps(context.source(endpoint), endpoint, range(once), context)
+    rows = np.arange(len(sheet.frame))
+    draws = Relabellings(rows, context.groups(sheet, test.within)[1], test.resamples, stream)
+    return _redone(endpoint, curve, context, sheet, once, draws, sheet.frame[VALUE], {VALUE: rows})
+
+
+def _redone(
+    endpoint: Endpoint,
+    curve: Curve,
+    context: Context,
+    sheet: Sheet,
+    once: int,
+    draws: Relabellings,
+    levels: pl.Series,
+    places: dict[str, Ints],
+) -> tuple[Floats, bool]:
+    """In each draw, a moved column shows the level that the draw gives to each row's place."""
+    if any(isinstance(step, Stack) for step in endpoint.steps[once:]):
+        raise InvalidInput("a stack must come before the steps that the null redoes")
+    named = {name.rpartition(".")[2].lower() for name in _names(endpoint.dump())}
+    unread = [c for c in sheet.frame.columns if "." in c and c.split(".")[-1].lower() not in named]
+    frame, null, rows = sheet.frame.drop(*unread, *places), [], len(sheet.frame)
     for batch in _rebatched(draws, max(_ROWS_AT_ONCE // rows, 1)):
-        quiet = replace(context, apart=(_DRAW, *context.apart), excluded={}, comparisons=[])
-        copies = sheet.frame[np.tile(np.arange(rows), len(batch))].with_columns(
-            pl.Series(_DRAW, np.repeat(np.arange(len(batch)), rows)),
+        quiet = replace(context, apart=(DRAW, *context.apart), excluded={}, comparisons=[])
+        copies = frame[np.tile(np.arange(rows), len(batch))].with_columns(
+            pl.Series(DRAW, np.repeat(np.arange(len(batch)), rows)),
             *(levels.gather(batch[:, at].ravel()).alias(moved) for moved, at in places.items()),
         )
-        copied = replace(sheet, frame=copies, planned=sheet.planned | {_DRAW})
+        copied = replace(sheet, frame=copies, planned=sheet.planned - {*unread} | {DRAW})
         units = run_steps(copied, endpoint, range(once, len(endpoint.steps)), quiet)
         values = _statistics(units, endpoint, curve, units.keys(quiet.apart))
         if len(values) != len(batch) * len(curve.samples):
@@ -70,17 +109,17 @@ def structured_null(
     return np.vstack(null).T, draws.exact
 
 
-def _reads(step: Step, labels: dict[str, str]) -> bool:
-    """Whether a step names one of the labels. Mistaking a level for a name only costs time."""
+def _names(value: Any) -> Iterator[str]:
+    """All that could name a column. Mistaking a level for a name only costs time."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for part in (*value, *(value.values() if isinstance(value, dict) else ())):
+            yield from _names(part)
 
-    def names(value: Any) -> Iterator[str]:
-        if isinstance(value, str):
-            yield value
-        elif isinstance(value, dict | list):
-            for part in (*value, *(value.values() if isinstance(value, dict) else ())):
-                yield from names(part)
 
-    return any(meanings(name, labels) for name in names(step.dump()))
+def _reads(step: Spec, labels: dict[str, str]) -> bool:
+    return any(meanings(name, labels) for name in _names(step.dump()))
 
 
 def _places(sheet: Sheet, moved: str, by: str, each: pl.DataFrame, label: str, entity: str) -> Ints:
@@ -99,7 +138,14 @@ def _rebatched(draws: Relabellings, size: int) -> Iterator[Codes]:
 
 
 def _statistics(units: Sheet, endpoint: Endpoint, curve: Curve, apart: list[str]) -> Floats:
-    if endpoint.statistic.method in ("mean", "share") and not endpoint.cluster:
-        return group_means(units.numbers(), group_ids(units.frame, apart))
-    ordered = replace(units, frame=units.frame.sort([_DRAW, *curve.keys]))
+    if endpoint.statistic.method in ("mean", "share"):
+        values, ids = units.numbers(), group_ids(units.frame, apart)
+        if endpoint.cluster:
+            clusters = group_ids(units.frame, [*apart, units.column(endpoint.cluster)])
+            values, ids = group_means(values, clusters), ids[first_rows(clusters)]
+        return group_means(values, ids)
+    if isinstance(spec := endpoint.statistic, Against) and spec.method == "accuracy":
+        right = units.frame[VALUE] == units.frame[units.column(spec.column)]
+        return group_means(right.cast(pl.Float64).to_numpy(), group_ids(units.frame, apart))
+    ordered = replace(units, frame=units.frame.sort([DRAW, *curve.keys]))
     return np.array([draw_sample(p, endpoint).statistic.estimate() for p in split(ordered, apart)])

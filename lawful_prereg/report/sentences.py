@@ -1,7 +1,7 @@
 """Endpoints in plain sentences, generated from their definitions."""
 
-from lawful_prereg.report import word_sentences
-from lawful_prereg.spec import inference, steps
+from lawful_prereg.report import array_sentences, word_sentences
+from lawful_prereg.spec import array_steps, inference, steps
 from lawful_prereg.spec.conditions import Match, as_condition
 from lawful_prereg.spec.endpoints import Endpoint, Selection
 from lawful_prereg.spec.prompts import as_text
@@ -17,6 +17,7 @@ _TESTS = {
     "sign_flip": "a sign-flip test",
     "permutation": "a permutation test",
     "structured": "a structured permutation test",
+    "shuffle": "a test that shuffles the values",
     "circular_shift": "a circular-shift test",
     "mcnemar": "an exact McNemar test",
 }
@@ -42,6 +43,7 @@ def describe_endpoint(endpoint: Endpoint) -> str:
         parts.append(f"Give a {100 * interval.level:g}% {method}.")
     if test := endpoint.test:
         moved = f" of {test.relabel}" if hasattr(test, "relabel") else ""
+        moved += f" before {test.before}" if hasattr(test, "before") else ""
         moved += _listed(" within ", getattr(test, "within", []))
         moved += f", on the maximum over {endpoint.over}" * endpoint.maximum
         parts.append(f"Use {_TESTS[test.method]}{moved}, {_SIDES[test.alternative]}.")
@@ -132,4 +134,14 @@ def _step(step: steps.Step) -> str:
             return f"call each unordered pair of {' and '.join(step.columns)} {step.as_}"
         case steps.Join():
             return f"join as {step.as_}{_listed(' on ', step.on)} ({describe_pipeline(step)})"
+        case steps.Project():
+            return (
+                f"project on the mean vector of {_sides(step, 'minus that of')}"
+                f"{_listed(' for each ', step.on)} ({describe_pipeline(step)})"
+            )
+        case steps.Stack():
+            others = (f"{name} ({describe_pipeline(p)})" for name, p in sorted(step.others.items()))
+            return f"call these rows {step.as_} {step.name}, and add {', '.join(others)}"
+    if isinstance(step, array_steps.ArrayStep):
+        return array_sentences.describe(step, describe_match) + by
     return word_sentences.describe(step)

@@ -3,11 +3,13 @@
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
-from lawful_prereg.spec.base import Scalar, Spec, Text
+from lawful_prereg.spec.base import Scalar, Spec, Text, distinct
+
+Columns = Annotated[list[Text], AfterValidator(distinct)]
 
 
 class _Limits(Spec):

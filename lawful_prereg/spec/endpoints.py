@@ -4,9 +4,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from lawful_prereg.spec.array_steps import Classifier
 from lawful_prereg.spec.base import File, Name, Spec, Text, distinct, exactly_one
 from lawful_prereg.spec.conditions import Bounds
-from lawful_prereg.spec.inference import Interval, Statistic, Test
+from lawful_prereg.spec.inference import Interval, Permutation, Statistic, Test
 from lawful_prereg.spec.steps import Columns, Pipeline
 
 Names = Annotated[list[Name], Field(min_length=1), AfterValidator(distinct)]
@@ -64,6 +65,13 @@ class Endpoint(Pipeline):
             if part and part.method in allowed and statistic not in allowed[part.method]:
                 fits = " or ".join(allowed[part.method])
                 raise ValueError(f"{part.method} needs the statistic {fits}, not {statistic}")
+        if isinstance(self.test, Permutation) and any(
+            isinstance(step, Classifier) for step in self.steps
+        ):
+            raise ValueError(
+                "a permutation test would keep the classifier's predictions fixed; use the "
+                "structured test, which fits it again for each relabelling"
+            )
         if "p" in self.pass_if and not self.test:
             raise ValueError("pass_if.p needs a test")
         if limits and not self.interval:

@@ -90,6 +90,15 @@ class Structured(_Resampled, Relabelling):
     """Other columns that name the same entities and label, and follow the same relabelling."""
 
 
+class Shuffle(_Resampled):
+    """Null: the values that reach a step are exchangeable within blocks. The rest is redone."""
+
+    method: Literal["shuffle"]
+    before: Text
+    """The step's name, such as `nearest`. The first of that name counts."""
+    within: Columns = []
+
+
 class CircularShift(_Test):
     """Null: any rotation of the statistic's column, in the order of the units, is as likely."""
 
@@ -105,5 +114,6 @@ class McNemar(_Test):
 
 
 Test = Annotated[
-    SignFlip | Permutation | Structured | CircularShift | McNemar, Field(discriminator="method")
+    SignFlip | Permutation | Structured | Shuffle | CircularShift | McNemar,
+    Field(discriminator="method"),
 ]

@@ -2,13 +2,14 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from lawful_prereg.spec.base import Name, Scalar, Spec, Text, distinct
+from lawful_prereg.spec.array_steps import ArrayStep
+from lawful_prereg.spec.base import Name, Scalar, Spec, Text
 from lawful_prereg.spec.conditions import Bounds, Match
+from lawful_prereg.spec.conditions import Columns as Columns
 from lawful_prereg.spec.word_steps import WordStep
 
-Columns = Annotated[list[Text], AfterValidator(distinct)]
 Side = Scalar | Annotated[list[Scalar], Field(min_length=1)]
 
 
@@ -125,8 +126,8 @@ class Pipeline(Spec):
 
     def measurements(self) -> set[str]:
         """All that it reads."""
-        joins = (step for step in self.steps if isinstance(step, Join))
-        return {self.from_}.union(*(join.measurements() for join in joins))
+        inner = (pipeline for step in self.steps for pipeline in pipelines_in(step))
+        return {self.from_}.union(*(pipeline.measurements() for pipeline in inner))
 
 
 class Join(Pipeline):
@@ -135,6 +136,37 @@ class Join(Pipeline):
     step: Literal["join"]
     on: Columns
     as_: Text = Field(alias="as")
+
+
+class Project(Pipeline, Sides):
+    """Each vector's distance along the unit difference of another pipeline's two mean vectors,
+    from their midpoint."""
+
+    step: Literal["project"]
+    on: Columns = []
+    """Fit one direction for each level of these, such as the layer."""
+
+
+class Stack(Spec):
+    """Add the rows of other pipelines, told apart by a new key."""
+
+    step: Literal["stack"]
+    as_: Text = Field(alias="as")
+    name: Name
+    """The level of the rows so far."""
+    others: dict[Name, Pipeline] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _distinct(self) -> Self:
+        if self.name in self.others:
+            raise ValueError(f"{self.name} is also the name of one of the others")
+        return self
+
+
+def pipelines_in(step: "Step") -> list[Pipeline]:
+    if isinstance(step, Stack):
+        return list(step.others.values())
+    return [step] if isinstance(step, Pipeline) else []
 
 
 Step = Annotated[
@@ -149,8 +181,13 @@ Step = Annotated[
     | Calibrate
     | Pair
     | Join
+    | Project
+    | Stack
+    | ArrayStep
     | WordStep,
     Field(discriminator="step"),
 ]
 Pipeline.model_rebuild()
 Join.model_rebuild()
+Project.model_rebuild()
+Stack.model_rebuild()

@@ -1,5 +1,5 @@
-"""Arrays in, numbers out. Nothing here knows of studies, and nothing uses BLAS, whose sums can
-depend on the number of threads."""
+"""Arrays in, numbers out. Nothing here knows of studies, and only the work on vectors and
+graphs uses BLAS, whose last digits can depend on the number of threads."""
 
 METHODS = {
     "steps": 1,

@@ -1,0 +1,76 @@
+"""Steps that make vectors out of words."""
+
+import functools
+
+import numpy as np
+
+from lawful_prereg.endpoints.context import Context
+from lawful_prereg.endpoints.sheet import Sheet, codes, first_rows
+from lawful_prereg.errors import InvalidInput, hint, show
+from lawful_prereg.spec import array_steps
+from lawful_prereg.stats.arrays import Floats
+
+MAX_NUMBERS = 1 << 28
+
+
+def text_vectors(sheet: Sheet, step: array_steps.TextVectors, context: Context) -> Sheet:
+    ids = codes(prompts := sheet.complete(*sheet.keys(["prompt"])))
+    own = prompts.gather(first_rows(ids)).to_list()
+    if unknown := [prompt for prompt in own if prompt not in context.texts]:
+        raise InvalidInput(f"no prompts manifest gives the text of {show(unknown[0])}")
+    if step.cohort and step.cohort not in context.cohorts:
+        raise InvalidInput(
+            f"cohort: there is no {show(step.cohort)}; {hint(step.cohort, context.cohorts)}"
+        )
+    fitting = context.cohorts[step.cohort] if step.cohort else own
+    texts, training = (tuple(context.texts[prompt] for prompt in part) for part in (own, fitting))
+    return sheet.with_vectors(_features(step, texts, training), ids)
+
+
+@functools.lru_cache(maxsize=8)
+def _features(
+    step: array_steps.TextVectors, texts: tuple[str, ...], training: tuple[str, ...]
+) -> Floats:
+    from sklearn.feature_extraction.text import CountVectorizer, TfidfTransformer
+
+    words = {"token_pattern": rf"(?u)\b\w{{{step.min_length},}}\b"}
+    counter = CountVectorizer(
+        **{
+            "word_tfidf": words | {"ngram_range": (1, 2)},
+            "character_tfidf": {"analyzer": "char_wb", "ngram_range": (3, 5)},
+        }.get(step.features, words)
+    )
+    try:
+        fitted = counter.fit_transform(training)
+    except ValueError:
+        raise InvalidInput(f"the prompts hold no word of {step.min_length} characters") from None
+    counts = fitted if texts == training else counter.transform(texts)
+    if step.features == "word_count":
+        return np.asarray((counts > 0).sum(axis=1), dtype=np.float64)
+    if step.features == "word_set":
+        features = counts > 0
+    else:  # scikit-learn's own limit breaks ties by an unstable sort.
+        totals = np.asarray(fitted.sum(axis=0)).ravel()
+        kept = np.argsort(-totals, kind="stable")[: step.max_features]
+        weigher = TfidfTransformer(sublinear_tf=True).fit(fitted[:, kept])
+        features = weigher.transform(counts[:, kept])
+    _require_room(*features.shape)
+    return np.asarray(features.toarray(), dtype=np.float64)
+
+
+def word_vectors(sheet: Sheet, step: array_steps.WordVectors, context: Context) -> Sheet:
+    columns, ids = context.groups(sheet, step.by)
+    series = sheet.frame[sheet.column(step.column)]
+    words, weights = codes(series), sheet.numbers() * series.is_not_null().to_numpy()
+    _require_room(*(shape := (int(ids.max()) + 1, int(words.max()) + 1)))
+    vectors = np.zeros(shape)
+    np.add.at(vectors, (ids, words), weights)
+    return context.collapse(sheet, columns, ids, vectors)
+
+
+def _require_room(rows: int, width: int) -> None:
+    if rows * width > MAX_NUMBERS:
+        raise InvalidInput(
+            f"{rows:,} vectors of {width:,} features are more than {MAX_NUMBERS:,} numbers; "
+            "use fewer of either"
+        )

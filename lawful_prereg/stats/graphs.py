@@ -1,0 +1,127 @@
+"""Small graphs, as matrices of weights or lists of edges, and rankings within groups."""
+
+import itertools
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lawful_prereg.stats.arrays import TIE, Floats, Ints, Undefined, dense, magnitude, snapped
+from lawful_prereg.stats.vectors import difference, unit
+
+Mask = NDArray[np.bool_]
+_CLOSE = 1e-9
+
+
+def places(values: Floats, groups: Ints) -> tuple[Ints, Ints]:
+    """For each row, how many of its group have a larger value, and how many, itself included,
+    have the same but for rounding."""
+    order = np.lexsort((-values, groups))
+    ordered, sizes = values[order], np.bincount(groups)
+    starts = np.diff(groups[order], prepend=-1) > 0
+    starts[1:] |= ordered[:-1] - ordered[1:] > TIE * np.abs(ordered[1:])
+    runs = np.empty_like(order)
+    runs[order] = np.cumsum(starts) - 1
+    above = np.flatnonzero(starts)[runs] - (np.cumsum(sizes) - sizes)[groups]
+    return above, np.bincount(runs)[runs]
+
+
+def adjusted_rand(left: Ints, right: Ints, groups: Ints) -> Floats:
+    def pairs(*parts: Ints) -> Floats:
+        """The ordered pairs of rows, in each group, that agree in all the parts."""
+        cells = groups
+        for part in parts:
+            cells = cells * (part.max() + 1) + part
+        cells = cells if cells.max() < 8 * len(cells) else dense(cells)
+        return np.asarray(np.bincount(groups, np.bincount(cells)[cells] - 1), dtype=np.float64)
+
+    one, other, both, every = pairs(left), pairs(right), pairs(left, right), pairs()
+    top, bottom = both * every - one * other, (one + other) / 2 * every - one * other
+    return np.divide(top, bottom, out=np.ones_like(top), where=bottom != 0)
+
+
+def fiedler_sides(weights: Floats) -> Ints:
+    """Halves by the normalised Laplacian's Fiedler vector. The first node's is 0.
+
+    Where that vector is not unique, as in a graph of three parts, take the first node's projection
+    on all of them, so that the answer does not depend on the eigensolver.
+    """
+    if weights.min() < 0 or (degrees := weights.sum(axis=1)).min() <= 0:
+        raise Undefined("communities need weights of at least 0, and some for each node")
+    root = np.sqrt(degrees)
+    laplacian = np.eye(len(root)) - weights / np.outer(root, root)
+    values, vectors = np.linalg.eigh(laplacian + 3 * np.outer(unit(root), unit(root)))
+    least = vectors[:, values < values[0] + _CLOSE]
+    fiedler = least @ least[np.argmax(np.abs(least).max(axis=1) > _CLOSE)]
+    order = np.argsort(-unit(fiedler).round(9), kind="stable")
+    sides = (order.argsort() >= len(order) // 2).astype(np.int64)
+    return np.asarray(sides ^ sides[0])
+
+
+def best_splits(weights: Floats, edges: Floats) -> Floats:
+    """For [graphs, nodes, nodes] summed weights and counts of edges: the largest mean weight
+    within two equal halves less the mean weight between them."""
+    nodes = weights.shape[1]
+    halves = np.array(list(itertools.combinations(range(nodes), nodes // 2)))
+    halves = halves[halves[:, 0] == 0] if nodes % 2 == 0 else halves
+    sides = (halves[:, :, None] == np.arange(nodes)).any(axis=1)
+    one, other = np.triu_indices(nodes, 1)
+    inside, best = (sides[:, one] == sides[:, other]).T.astype(np.float64), []
+    most = max((1 << 18) // len(sides), 1)
+    for start in range(0, len(weights), most):
+        sums, counts = (part[start : start + most, one, other] for part in (weights, edges))
+        within, count = sums @ inside, counts @ inside
+        rest = counts.sum(axis=1, keepdims=True) - count
+        gaps = within / count - (sums.sum(axis=1, keepdims=True) - within) / rest
+        best.append(np.where((count > 0) & (rest > 0), gaps, -np.inf).max(axis=1))
+    return snapped(np.concatenate(best), magnitude(weights))
+
+
+def weisfeiler_lehman(
+    sources: Ints, targets: Ints, labels: Ints, graphs: Ints, groups: Ints, height: int
+) -> Floats:
+    """Each graph's mean cosine with the others of its group, between counts of subtree patterns.
+
+    `labels` and `graphs` describe the nodes, and `groups` the graphs. A pattern is a 64-bit hash of
+    a node's last pattern and of the multisets at the ends of its edges out and in.
+    """
+    patterns = [_mixed(labels.astype(np.uint64))]
+    for _ in range(height):
+        new = last = patterns[-1]
+        for here, there in ((sources, targets), (targets, sources)):
+            new = _mixed(new)
+            np.add.at(new, here, last[there])
+        patterns.append(_mixed(new))
+    owners = np.tile(graphs, height + 1)
+    features = dense(np.concatenate(patterns) + _mixed(groups[owners].astype(np.uint64)))
+    cells, counts = np.unique(features * len(groups) + owners, return_counts=True)
+    feature, owner = np.divmod(cells, len(groups))
+    shares = counts / np.sqrt(np.bincount(owner, counts * counts))[owner]
+    others = np.bincount(owner, shares * (np.bincount(feature, shares)[feature] - shares))
+    return np.asarray(others / (np.bincount(groups)[groups] - 1))
+
+
+def _mixed(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's output function."""
+    words = words + np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        words = (words ^ (words >> np.uint64(shift))) * np.uint64(factor)
+    return words ^ (words >> np.uint64(31))
+
+
+def best_match(one: Floats, other: Floats, fit: Mask, test: Mask) -> tuple[Ints, float]:
+    """Match the items of two graphs, given as [role, role, item, item] weights.
+
+    Gives the item of `other` for each of `one`, by the best Pearson correlation on the edges in
+    `fit` (the first, on a tie), and its correlation on those in `test` less the mean of all matches.
+    """
+    orders = np.array(list(itertools.permutations(range(one.shape[-1]))))
+    moved = np.moveaxis(other[:, :, orders[:, :, None], orders[:, None, :]], 2, 0)
+
+    def correlations(edges: Mask) -> Floats:
+        sides = one[edges], moved[:, edges]
+        left, right = (unit(difference(s, s.mean(axis=-1, keepdims=True))) for s in sides)
+        return np.asarray((left * right).sum(axis=-1))
+
+    fitted, tested = correlations(fit), correlations(test)
+    best = int(np.argmax(fitted >= fitted.max() - _CLOSE))
+    return orders[best], float(snapped(tested[best] - tested.mean(), 1.0))

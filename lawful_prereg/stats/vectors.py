@@ -1,0 +1,47 @@
+"""Rows of a matrix as vectors."""
+
+import numpy as np
+
+from lawful_prereg.stats.arrays import Floats, Ints, snapped
+
+SHORTEST = 1e-12
+
+
+def unit(vectors: Floats) -> Floats:
+    lengths = np.sqrt((vectors * vectors).sum(axis=-1, keepdims=True))
+    return np.asarray(vectors / np.maximum(lengths, SHORTEST))
+
+
+def members(groups: Ints) -> list[Ints]:
+    """Each group's rows, in order."""
+    return np.split(np.argsort(groups, kind="stable"), np.cumsum(np.bincount(groups))[:-1])
+
+
+def mean_vectors(vectors: Floats, groups: Ints) -> Floats:
+    return np.stack([vectors[rows].mean(axis=0) for rows in members(groups)])
+
+
+def difference(left: Floats, right: Floats) -> Floats:
+    """Exactly zero where the two differ by rounding, which normalising would magnify."""
+    return snapped(left - right, np.abs(left))
+
+
+def pairwise(measure: str, vectors: Floats) -> Floats:
+    """[rows, rows]. `jaccard` compares the sets of coordinates that are not zero."""
+    if measure == "distance":
+        return np.stack([np.linalg.norm(vectors - vector, axis=1) for vector in vectors])
+    if measure == "cosine":
+        units = unit(vectors)
+        return snapped(units @ units.T, 1.0)
+    present = (vectors != 0).astype(np.float64)
+    shared, sizes = present @ present.T, present.sum(axis=1)
+    return np.asarray(shared / np.maximum(sizes[:, None] + sizes - shared, 1))
+
+
+def principal_components(vectors: Floats, count: int) -> Floats:
+    """Unwhitened scores, signed so that each component's largest loading is positive."""
+    left, values, right = np.linalg.svd(vectors - vectors.mean(axis=0), full_matrices=False)
+    largest = np.abs(right).round(9).argmax(axis=1)
+    signs = np.sign(right[np.arange(len(right)), largest])
+    scores = (left * snapped(values, values[0]) * signs)[:, :count]
+    return np.pad(scores, ((0, 0), (0, count - scores.shape[1])))

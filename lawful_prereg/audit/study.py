@@ -4,6 +4,7 @@ from lawful_prereg.audit.chronology import check_exposure, timeline
 from lawful_prereg.audit.consistency import inconsistencies
 from lawful_prereg.audit.findings import Audit
 from lawful_prereg.audit.outside import Trust, check_head, check_proofs
+from lawful_prereg.audit.rating import rating_problems
 from lawful_prereg.audit.trace import trace
 from lawful_prereg.checks.leakage import inspect_leakage
 from lawful_prereg.endpoints.analysis import build_results, headline, selection_outcome
@@ -53,6 +54,7 @@ class Auditor:
                 audit.broken.append(self._premature(history))
         if audit.broken:
             return
+        audit.broken += rating_problems(history)
         for link in dict.fromkeys(link for each in history.locks for link in each.links):
             self._follow(history, link, audit)
         if audit.broken:

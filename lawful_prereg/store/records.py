@@ -15,7 +15,7 @@ from lawful_prereg.seal.canonical import digest_bytes
 from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import write_whole
 from lawful_prereg.seal.ledger import RESTORE
-from lawful_prereg.spec.ledger import Attach, Environment, Part, Recheck, Seal
+from lawful_prereg.spec.ledger import Attach, Blind, Environment, Part, Recheck, Seal
 from lawful_prereg.spec.lock import Lock
 from lawful_prereg.store.frames import PlannedRows, schema
 
@@ -51,8 +51,14 @@ class Records:
         stored = self._write_rows(chunk, values)
         self.history.commit(Part(**self._bound, **stored, chunk=chunk, self_check=self_check))
 
-    def attach(self, values: Values, source: str, environment: Environment) -> None:
-        stored = self._write_rows(0, values)
+    def blind(self, file: str, packet: bytes, commitment: str) -> None:
+        stored = self._write(file, packet)
+        self.history.commit(Blind(**self._bound, **stored, commitment=commitment))
+
+    def attach(
+        self, values: Values, source: str, environment: Environment, salt: str | None = None
+    ) -> None:
+        stored = self._write_rows(0, values) | {"salt": salt}
         self.history.commit(Attach(**self._bound, **stored, source=source, environment=environment))
 
     def write_arrays(self, name: str, arrays: dict[str, NDArray[Any]]) -> None:

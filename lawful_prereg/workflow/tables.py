@@ -18,6 +18,7 @@ from lawful_prereg.store.spreadsheet import to_csv
 from lawful_prereg.store.tabular import read_rows
 from lawful_prereg.workflow.environment import environment
 from lawful_prereg.workflow.folders import output_path
+from lawful_prereg.workflow.rating import unblind
 
 
 def attach(paths: StudyPaths, measurement: str, file: Path) -> dict[str, Any]:
@@ -27,12 +28,15 @@ def attach(paths: StudyPaths, measurement: str, file: Path) -> dict[str, Any]:
         raise InvalidInput(f"{measurement} is computed by `lawful run`; only a table is attached")
     if records.progress.sealed:
         raise Refused(f"{measurement} of {paths.study} has its table; it is attached only once")
-    problems = Problems()
+    problems, salt = Problems(), None
     with problems.at(file.name):
-        values = match_to_plan(read_rows(file, table.keys + table.values), table)
+        if history.lock.measurement(measurement).kind == "rating":
+            values, salt = unblind(records, file)
+        else:
+            values = match_to_plan(read_rows(file, table.keys + table.values), table)
     problems.raise_any()
     with writing(history):
-        records.attach(values, digest_file(file), environment())
+        records.attach(values, digest_file(file), environment(), salt)
     done = {"study": paths.study, "measurement": measurement, "rows": table.rows}
     return done | {"unsealed": history.unsealed(), "head": history.ledger.head}
 

@@ -145,8 +145,15 @@ class Workspace:
         return run(self._paths(study), device, progress)
 
     @_verb
+    def blind(self, study: str, measurement: str, folder: PathLike) -> Json:
+        """Commit the packet of a `rating` measurement, and copy it to a folder for the raters."""
+        from lawful_prereg.workflow.rating import blind
+
+        return blind(self._paths(study), measurement, Path(folder))
+
+    @_verb
     def attach(self, study: str, measurement: str, file: PathLike) -> Json:
-        """Store the values of a `table` measurement, once."""
+        """Store the values of a `table` or `rating` measurement, once."""
         from lawful_prereg.workflow.tables import attach
 
         return attach(self._paths(study), measurement, Path(file))

@@ -12,6 +12,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 from lawful_prereg.checks.overlap import nearest, words
 from lawful_prereg.checks.terms import contains_term
+from lawful_prereg.spec.function_words import FUNCTION_WORDS
 from lawful_prereg.spec.prompts import PromptsManifest
 
 MANIFESTS = Path(__file__).parents[2] / "manifests"
@@ -106,7 +107,7 @@ def test_corpus_is_apart_from_the_descriptions():
 
 
 def test_function_words_hide_no_tracked_term():
-    listed = json.loads(read("function-words.json"))
+    listed = FUNCTION_WORDS
     assert listed == sorted({word.lower() for word in listed})
     assert not {term for item in prompts("readout") for term in item.tracked} & set(listed)
 

@@ -1,0 +1,116 @@
+"""A rating's packet as the records and a salt determine it, and whether that is the one given."""
+
+import hmac
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import polars as pl
+
+from lawful_prereg.endpoints.context import Context
+from lawful_prereg.endpoints.pipeline import run_pipeline
+from lawful_prereg.endpoints.sheet import VALUE
+from lawful_prereg.errors import InvalidInput
+from lawful_prereg.seal.canonical import MAX_LOCK_BYTES, digest_bytes, pretty, read_json
+from lawful_prereg.seal.history import History
+from lawful_prereg.spec.ledger import Attach, Blind
+from lawful_prereg.spec.lock import Lock
+from lawful_prereg.spec.rating import Rating
+from lawful_prereg.store.frames import PlannedRows, sorted_by_key
+from lawful_prereg.store.records import Records
+
+PACKET = "packet-1.json"
+
+
+def commitment(salt: str) -> str:
+    return digest_bytes(salt.encode())
+
+
+def _keyed(salt: str, *message: object) -> str:
+    return hmac.new(salt.encode(), json.dumps(message).encode(), "sha256").hexdigest()
+
+
+def opaque_ids(salt: str, count: int) -> list[str]:
+    """In the order of the sets. The letter keeps a spreadsheet from reading one as a number."""
+    return [f"s{_keyed(salt, 'id', number)[:12]}" for number in range(count)]
+
+
+def set_texts(history: History, lock: Lock, spec: Rating) -> list[str]:
+    """What the raters are to see, in the order of the sets."""
+
+    def load(name: str) -> pl.DataFrame:
+        return sorted_by_key(Records(history, name, lock).read(), lock.tables[name])
+
+    table, prompts = lock.tables[spec.id], {item.id: item.content for item in lock.prompts}
+    context = Context(lock.tables, load, table.job["carried"], texts=prompts, cohorts=lock.cohorts)
+    frame, keys = run_pipeline(spec.sets, context).frame, table.job["keys"]
+    found = dict(zip(frame.select(keys).rows(), frame[VALUE], strict=True))
+    planned = PlannedRows(table).axes[0].select(keys).rows()
+    if lost := [key for key in planned if key not in found]:
+        raise InvalidInput(f"{spec.id}: the steps left no text for the set {lost[0]}; amend them")
+    return [found[key] for key in planned]
+
+
+def build_packet(lock: Lock, spec: Rating, texts: list[str], salt: str) -> dict[str, Any]:
+    sets = dict(zip(opaque_ids(salt, len(texts)), texts, strict=True))
+    labels = lock.tables[spec.id].columns["label"].levels or []
+
+    def shuffled(number: int) -> dict[str, Any]:
+        order = sorted(sets, key=lambda name: _keyed(salt, "set", number, name))
+        return {
+            "pass": number,
+            "labels": sorted(labels, key=lambda label: _keyed(salt, "label", number, label)),
+            "sets": [{"id": name, "text": sets[name]} for name in order],
+        }
+
+    passes = [shuffled(number) for number in range(1, spec.passes + 1)]
+    return {"kind": "packet", "format": 1, "instructions": spec.instructions, "passes": passes}
+
+
+def rating_problems(history: History) -> Iterator[str]:
+    """Each attempt is judged under the first lock that has it."""
+    attempts = {
+        (spec.id, lock.attempts[spec.id].number): (lock, spec)
+        for lock in reversed(history.locks)
+        for spec in lock.protocol.measurements
+        if isinstance(spec, Rating)
+    }
+    for lock, spec in attempts.values():
+        try:
+            yield from _problems(history, lock, spec)
+        except InvalidInput as error:
+            yield from error.problems
+
+
+def _problems(history: History, lock: Lock, spec: Rating) -> Iterator[str]:
+    paths, progress = history.paths, history.progress(spec.id, lock)
+    blinds = [event for event in progress.files.values() if isinstance(event, Blind)]
+    attached = [event for event in progress.files.values() if isinstance(event, Attach)]
+    if not blinds and not attached:
+        return
+    ledger, name = paths.name(paths.ledger), paths.name(progress.folder / PACKET)
+    if [blind.file for blind in blinds] != [PACKET]:
+        yield f"{ledger}: {spec.id} needs exactly one packet, committed before its ratings"
+        return
+    salt = attached[0].salt or "" if attached else ""
+    expected = build_packet(lock, spec, set_texts(history, lock, spec), salt)
+    if not attached:
+        if _unordered(read_json(progress.folder / PACKET, name, MAX_LOCK_BYTES)) != _unordered(
+            expected
+        ):
+            yield f"{name}: does not hold the sets and labels that the records give"
+    elif commitment(salt) != blinds[0].commitment:
+        yield f"{ledger}: the salt revealed for {spec.id} is not the one that was committed"
+    elif digest_bytes(pretty(expected)) != blinds[0].content:
+        yield f"{name}: is not the packet that the records and the salt give"
+
+
+def _unordered(packet: Any) -> Any:
+    """What can be checked while the salt is secret."""
+    try:
+        return packet["instructions"], [
+            (sorted(each["labels"]), sorted(one["text"] for one in each["sets"]))
+            for each in packet["passes"]
+        ]
+    except (KeyError, TypeError):
+        return None

@@ -1,0 +1,24 @@
+"""The command that hands a packet to raters."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from lawful_prereg.cli.base import FILE, Json, command, study_argument, workspace
+
+
+def _blinded(done: Json) -> Iterator[str]:
+    yield f"Wrote {' and '.join(done['files'])}: {done['sets']} sets in {done['passes']} passes"
+    yield f"Keep {done['salt']} safe, and away from the raters: nothing else unblinds the packet."
+    yield f"Then run `lawful attach {done['study']} {done['measurement']} FILE`"
+    yield f"Head to publish: {done['head']}"
+
+
+@command(_blinded)
+@study_argument()
+@click.argument("measurement")
+@click.argument("folder", type=FILE)
+def blind(study: str, measurement: str, folder: Path) -> Json:
+    """Commit a rating's shuffled packet, and copy it out for the raters."""
+    return workspace().blind(study, measurement, folder)

@@ -1,0 +1,102 @@
+"""How a sheet holds a list of words in each row."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from lawful_prereg.endpoints.context import Context
+from lawful_prereg.endpoints.sheet import VALUE, Sheet, is_constant
+from lawful_prereg.errors import InvalidInput, show
+from lawful_prereg.stats import vectors
+from lawful_prereg.stats.arrays import Ints
+
+SHOWN = "words"
+"""The column that spells the lists out for the results."""
+_LISTS = "words.list"
+_DTYPE = pl.List(pl.Struct({"word": pl.String, "weight": pl.Float64, "support": pl.Int64}))
+_WORD = re.compile(r"[^\W_]+(?:['-][^\W_]+)*")
+
+
+class Entry(NamedTuple):
+    word: str
+    weight: float
+    support: int = 1
+    """How many of the lists that were last merged held it."""
+
+
+Words = list[Entry]
+
+
+def ordered(entries: Iterable[Entry]) -> Words:
+    """Heaviest first. Weights that differ only by rounding are tied."""
+    return sorted(entries, key=lambda e: (-float(f"{e.weight:.12g}"), -e.support, e.word))
+
+
+def lists_of(sheet: Sheet) -> list[Words]:
+    if _LISTS not in sheet.frame.columns:
+        raise InvalidInput(
+            "the rows hold no lists of words; make them with candidates or ranked_words, "
+            "and merge them only with consensus or pool_words"
+        )
+    return [[Entry(**entry) for entry in row] for row in sheet.frame[_LISTS].to_list()]
+
+
+def with_lists(sheet: Sheet, lists: list[Words], shown: list[str] | None = None) -> Sheet:
+    if SHOWN in sheet.planned:
+        raise InvalidInput(f"the key {SHOWN} is in the way of the lists of words; rename it")
+    shown = shown or [", ".join(f"{e.word} {e.weight:.4g}" for e in words) for words in lists]
+    frame = sheet.frame.with_columns(
+        pl.Series(_LISTS, [[entry._asdict() for entry in words] for words in lists], _DTYPE),
+        pl.Series(SHOWN, shown, pl.String),
+        pl.Series(VALUE, [len(words) for words in lists], pl.Float64),
+    )
+    return replace(sheet, frame=frame)
+
+
+def without_lists(sheet: Sheet) -> Sheet:
+    return replace(sheet, frame=sheet.frame.drop(_LISTS, SHOWN))
+
+
+def merged(sheet: Sheet, context: Context, columns: list[str], ids: Ints) -> Sheet:
+    """One row for each group, whose value is yet to be set."""
+    return context.collapse(sheet, columns, ids, np.zeros(ids.max() + 1))
+
+
+def crossed(sheet: Sheet, key: str, levels: Sequence[str | int]) -> Sheet:
+    """Each row once for each level of a new key."""
+    if key in sheet.frame.columns:
+        raise InvalidInput(f"it would overwrite the column {show(key)}")
+    frame = sheet.frame[np.repeat(np.arange(len(sheet.frame)), len(levels))]
+    frame = frame.with_columns(pl.Series(key, [*levels] * len(sheet.frame)))
+    return replace(sheet, frame=frame, planned=sheet.planned | {key})
+
+
+def members(ids: Ints) -> list[list[int]]:
+    """Each group's rows."""
+    return [rows.tolist() for rows in vectors.members(ids)]
+
+
+def texts_of(sheet: Sheet, name: str = VALUE) -> list[str]:
+    if (series := sheet.complete(sheet.column(name))).dtype != pl.String:
+        raise InvalidInput(f"{show(series.name)} is not text, and text is needed")
+    return series.to_list()
+
+
+def prompts_of(sheet: Sheet, context: Context, ids: Ints | None = None) -> list[str]:
+    """Each row's prompt, of which a group must have only one."""
+    names = sheet.complete(sheet.column("prompt"))
+    if ids is not None and not is_constant(names, ids):
+        raise InvalidInput("by: a group has several prompts; add prompt")
+    if unknown := [name for name in names.unique().sort() if name not in context.texts]:
+        raise InvalidInput(f"the prompt {show(unknown[0])} is in no prompts manifest")
+    return [context.texts[name] for name in names]
+
+
+def words_in(text: str) -> set[str]:
+    """Lower-cased. A word with a hyphen or apostrophe counts both whole and in its parts."""
+    whole = set(_WORD.findall(text.lower()))
+    return whole.union(*(re.split("['-]", word) for word in whole))

@@ -1,0 +1,53 @@
+"""`rating`: blind labels for texts that earlier measurements give. Keys: set, pass."""
+
+import polars as pl
+
+from lawful_prereg.checks.rehearsal import rehearse
+from lawful_prereg.endpoints.sheet import VALUE
+from lawful_prereg.errors import InvalidInput, Problems
+from lawful_prereg.measure.planning import Planning, describe_columns
+from lawful_prereg.spec.endpoints import Endpoint, EndpointSet
+from lawful_prereg.spec.inference import Against
+from lawful_prereg.spec.lock import Axis, Column, Design, Table
+from lawful_prereg.spec.rating import Rating
+
+_OWN = {"set", "pass", "label", "confidence", "rater"}
+
+
+def plan(spec: Rating, planning: Planning) -> Table:
+    # An accuracy asks of its steps just what the sets need: one value of the truth's type each.
+    sets = Endpoint(
+        **dict(spec.sets),
+        id="sets",
+        role="exploratory",
+        unit=spec.by,
+        statistic=Against(method="accuracy", column=spec.truth),
+    )
+    problems = Problems()
+    rehearsal = rehearse(EndpointSet(items=[sets]), planning.tables, problems, planning.items)
+    if problems.found:
+        raise InvalidInput(*(problem.removeprefix("endpoint ") for problem in problems.found))
+    curve = rehearsal.evaluations[sets.id].curve
+    frame, (truth,) = curve.sheet.frame, curve.sheet.keys([spec.truth])
+    if frame[VALUE].dtype != pl.String or frame[truth].n_unique() < 2:
+        raise InvalidInput("the sets must be texts, and truth a label with several text levels")
+    if clash := sorted(_OWN & curve.sheet.planned):
+        raise InvalidInput(f"sets: the column {clash[0]} is also one of a rating's own; rename it")
+    known = frame.select(sorted(curve.sheet.planned)).to_dict(as_series=False)
+    axes = [
+        Axis(keys={"set": list(range(len(frame)))}, labels=known),
+        Axis(keys={"pass": list(range(1, spec.passes + 1))}),
+    ]
+    label = Column(type="string", levels=frame[truth].unique().sort().to_list())
+    source = planning.tables[spec.sets.from_].design
+    return Table(
+        axes=axes,
+        columns=describe_columns(axes, {"label": label, "confidence": "number", "rater": "string"}),
+        design=Design(
+            repeats=["pass", *(column for column in source.repeats if column in known)],
+            family=source.family if source.family in known else None,
+        ),
+        provenance="attached",
+        chunks=[len(frame) * spec.passes],
+        job={"keys": curve.keys, "carried": rehearsal.contexts[sets.id].carried},
+    )

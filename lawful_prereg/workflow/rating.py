@@ -1,0 +1,118 @@
+"""`blind`, and the unblinding of ratings as they are attached."""
+
+import secrets
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from lawful_prereg.audit.rating import PACKET, build_packet, commitment, opaque_ids, set_texts
+from lawful_prereg.errors import InvalidInput, Refused, hint
+from lawful_prereg.seal.canonical import pretty, read_text
+from lawful_prereg.seal.gate import pass_gate
+from lawful_prereg.seal.layout import StudyPaths, write_whole
+from lawful_prereg.seal.writer import writing
+from lawful_prereg.spec.ledger import Blind
+from lawful_prereg.spec.lock import Axis, Column
+from lawful_prereg.spec.rating import Rating
+from lawful_prereg.store.attached import match_to_plan
+from lawful_prereg.store.records import Records
+from lawful_prereg.store.spreadsheet import to_csv
+from lawful_prereg.store.tabular import read_rows
+from lawful_prereg.workflow.folders import output_path
+
+_SHOWN = ("text", "labels")
+"""The sheet's columns that are only there for the rater to read."""
+
+
+def blind(paths: StudyPaths, measurement: str, folder: Path) -> dict[str, Any]:
+    """The first call commits the packet. Later ones copy the same packet out again."""
+    history = pass_gate(paths, None).history
+    records, lock = Records(history, measurement), history.lock
+    if not isinstance(spec := lock.measurement(measurement), Rating):
+        ratings = [m.id for m in lock.protocol.measurements if isinstance(m, Rating)]
+        raise InvalidInput(f"{measurement} is no rating; {hint(measurement, ratings)}")
+    if records.progress.sealed:
+        raise Refused(f"{measurement} of {paths.study} has its ratings, and is blind no longer")
+    fresh = PACKET not in records.progress.files
+    salt = secrets.token_hex(32) if fresh else _salt(records)
+    packet = build_packet(lock, spec, set_texts(history, lock, spec), salt)
+    copies = {
+        output_path(paths.root, folder / "packet.json"): pretty(packet),
+        output_path(paths.root, folder / "ratings.csv"): _sheet(packet),
+    }
+    if folder.is_file():
+        raise InvalidInput(f"{folder}: is a file; name a folder")
+    for path, data in copies.items():
+        if path.exists() and path.read_bytes() != data:
+            raise InvalidInput(f"{path}: exists, and may hold ratings; name another folder")
+    if fresh:
+        with writing(history):
+            write_whole(_salt_path(records), salt.encode())
+            records.blind(PACKET, pretty(packet), commitment(salt))
+    for path, data in copies.items():
+        write_whole(path, data)
+    return {
+        "study": paths.study,
+        "measurement": measurement,
+        "sets": len(packet["passes"][0]["sets"]),
+        "passes": spec.passes,
+        "files": [str(folder / path.name) for path in copies],
+        "salt": paths.name(_salt_path(records)),
+        "head": history.ledger.head,
+    }
+
+
+def unblind(records: Records, file: Path) -> tuple[dict[str, list[Any]], str]:
+    """A file's ratings in the planned order, and the salt. No refusal gives the key away."""
+    table, salt = records.table, _salt(records)
+    sets, passes = table.axes
+    ids = opaque_ids(salt, len(sets))
+    blinded = table.model_copy(
+        update={
+            "axes": [Axis(keys={"id": sorted(ids)}), passes],
+            "columns": {name: table.columns[name] for name in ("pass", *table.values)}
+            | {"id": Column(type="string")},
+        }
+    )
+    rows = read_rows(file, blinded.keys + blinded.values)
+    shown = {rows.find(name) for name in _SHOWN}
+    rows = replace(rows, columns={n: cells for n, cells in rows.columns.items() if n not in shown})
+    given = pl.DataFrame(match_to_plan(rows, blinded)).with_columns(
+        id=pl.Series([name for name in sorted(ids) for _ in range(len(passes))])
+    )
+    for rating in given.filter(~pl.col("confidence").is_between(0, 1)).iter_rows(named=True):
+        raise InvalidInput(f"{rating['id']}: confidence {rating['confidence']:g} is not in [0, 1]")
+    in_order = given.sort(pl.col("id").cast(pl.Enum(ids)), maintain_order=True)
+    return in_order.drop("id").to_dict(as_series=False), salt
+
+
+def _sheet(packet: dict[str, Any]) -> bytes:
+    empty = dict.fromkeys(("label", "confidence", "rater"))
+    rows = [
+        {"pass": each["pass"], **one, "labels": "; ".join(each["labels"]), **empty}
+        for each in packet["passes"]
+        for one in each["sets"]
+    ]
+    return to_csv(pl.DataFrame(rows))
+
+
+def _salt_path(records: Records) -> Path:
+    return records.history.paths.scratch / f"{records.measurement}.{records.attempt.number}.salt"
+
+
+def _salt(records: Records) -> str:
+    paths, path = records.history.paths, _salt_path(records)
+    if not isinstance(event := records.progress.files.get(PACKET), Blind):
+        raise Refused(
+            f"{records.measurement} has no packet yet; run "
+            f"`lawful blind {paths.study} {records.measurement} FOLDER` first"
+        )
+    salt = read_text(path, paths.name(path)).strip() if path.is_file() else ""
+    if commitment(salt) != event.commitment:
+        raise Refused(
+            f"{paths.name(path)}: is missing or altered, and only it can unblind the packet. Copy "
+            "it from where `lawful blind` was run, or amend the rating to get a new packet"
+        )
+    return salt

@@ -3,7 +3,10 @@
 import csv
 import io
 import itertools
+import re
 from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import polars as pl
@@ -16,7 +19,11 @@ from lawful_prereg.seal.layout import PARTIAL, StudyPaths, files_under
 from lawful_prereg.store.spreadsheet import to_csv
 
 RESULTS = "results.json"
+PAGE, FIGURES = "report.html", "report"
 TOLERANCE = 1e-9
+_BESIDE_PAGE = re.compile(
+    r"endpoints\.(csv|tex)|(endpoint|selection|measurement|display)\.[\w.-]+\.(svg|pdf)"
+)
 
 
 def analysis_files(results: Json) -> dict[str, bytes]:
@@ -28,9 +35,34 @@ def analysis_files(results: Json) -> dict[str, bytes]:
     } | {RESULTS: pretty(results)}
 
 
+def report_files(folder: Path) -> set[Path]:
+    """All that `report` may have written there."""
+    beside = () if (folder / FIGURES).is_symlink() else (folder / FIGURES).glob("*")
+    named = [path for path in beside if _BESIDE_PAGE.fullmatch(path.name.removesuffix(PARTIAL))]
+    return {path for path in (folder / PAGE, folder / (PAGE + PARTIAL), *named) if path.is_file()}
+
+
+def clear_report(folder: Path) -> None:
+    for path in report_files(folder):
+        path.unlink()
+    with suppress(OSError):  # It is absent, or holds files of the user's.
+        (folder / FIGURES).rmdir()
+
+
+def unchecked_report(paths: StudyPaths) -> list[str]:
+    """A note for whoever has just compared the analysis. Drawings differ between library
+    versions, so a stored report cannot be compared with a rebuilt one."""
+    note = (
+        f"{paths.name(paths.analysis / PAGE)} and its figures and tables are not checked, and "
+        f"could have been edited; read a fresh one, from `lawful report {paths.study}`"
+    )
+    return [note] if report_files(paths.analysis) else []
+
+
 def clear_analysis(history: History) -> None:
-    """Remove all that `analyze` may have written, and nothing else."""
+    """Remove all that `analyze` or `report` may have written, and nothing else."""
     folder = history.paths.analysis
+    clear_report(folder)
     tables = {f"{endpoint.id}.csv" for lock in history.locks for endpoint in lock.endpoints.items}
     for name in (RESULTS, *tables):
         (folder / name).unlink(missing_ok=True)
@@ -42,7 +74,8 @@ def clear_analysis(history: History) -> None:
 def compare_analysis(paths: StudyPaths, results: Json) -> Iterator[str]:
     """How the stored analysis differs from a rebuilt one: in any word, or any number by 1e-9."""
     rebuilt = analysis_files(results)
-    for path in sorted(files_under(paths.analysis) - {paths.analysis / name for name in rebuilt}):
+    known = {paths.analysis / name for name in rebuilt} | report_files(paths.analysis)
+    for path in sorted(files_under(paths.analysis) - known):
         yield f"{paths.name(path)}: is not a file that the analysis makes; move it away"
     for file, data in rebuilt.items():
         name = paths.name(paths.analysis / file)

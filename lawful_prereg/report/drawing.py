@@ -1,0 +1,260 @@
+"""Charts as SVG and PDF. The same chart gives the same bytes under one version of matplotlib."""
+
+import dataclasses
+import functools
+import io
+import textwrap
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib import font_manager, style, ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
+
+from lawful_prereg.report.charts import Chart, Curves, Grid, Panel, Span, Strips
+from lawful_prereg.report.text import level, visible
+
+WIDTH = 4.6
+"""Inches: at this width the text can still be read on a phone."""
+_INK, _GREY, _BLUE, _RED = "#1c2430", "#8d96a3", "#2166ac", "#c2502a"
+_COLOURS = (_BLUE, _RED, "#1b8a6b", "#8a55b5", "#c99700", "#3aa5d1", "#d1609c", "#6b4f3a")
+_MARKERS = "osD^vP"
+_MOST_VECTOR_POINTS, _MOST_TICKS = 2000, 32
+_STYLE: dict[str, Any] = {
+    "text.parse_math": False,
+    "font.size": 8.5,
+    "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
+    "svg.fonttype": "none",
+    "svg.hashsalt": "lawful",
+    "savefig.dpi": 200,
+    "axes.titlesize": 9,
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": _GREY,
+    "axes.formatter.useoffset": False,
+    "legend.frameon": False,
+    "legend.columnspacing": 1.2,
+    "lines.linewidth": 1.5,
+    "lines.markersize": 3.5,
+}
+_STYLE |= {f"{axis}tick.color": _GREY for axis in "xy"}
+_STYLE |= dict.fromkeys(("text.color", "axes.labelcolor"), _INK)
+_STYLE |= {f"{axis}tick.labelcolor": _INK for axis in "xy"}
+_LOOKS: dict[str, dict[str, Any]] = {
+    "line": {"zorder": 4},
+    "points": {"linestyle": "", "alpha": 0.8, "markersize": 4.5, "markeredgewidth": 0, "zorder": 3},
+    "faint": {"color": _GREY, "marker": "", "linewidth": 0.7, "alpha": 0.55},
+    "units": {"color": _GREY, "marker": "o", "linestyle": "", "alpha": 0.45, "markeredgewidth": 0},
+    "reference": {"color": _INK, "marker": "", "linestyle": ":", "linewidth": 1.1, "zorder": 5},
+    "marked": {
+        "color": _RED,
+        "marker": "o",
+        "linestyle": "",
+        "markersize": 11,
+        "fillstyle": "none",
+    },
+}
+_RULE: dict[str, Any] = {"color": _RED, "linestyle": "--", "linewidth": 0.9, "zorder": 1}
+
+
+class Drawn(NamedTuple):
+    svg: bytes
+    pdf: bytes
+    inches: float
+
+
+def draw(chart: Chart) -> Drawn:
+    """A browser brings its own fonts to the SVG. The PDF spells out what its one font lacks."""
+    shown = _respelt(chart.panels, lambda text: visible(text).replace("\n", "\\n"))
+    printed = _respelt(shown, _in_font)
+    svg, pdf = io.BytesIO(), io.BytesIO()
+    with style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure = _figure(shown)
+        figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator")))
+        figure = figure if printed == shown else _figure(printed)
+        figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+    return Drawn(svg.getvalue(), pdf.getvalue(), figure.get_figwidth())
+
+
+def _respelt(part: Any, spell: Callable[[str], str]) -> Any:
+    if isinstance(part, str):
+        return spell(part)
+    if isinstance(part, list):
+        return [_respelt(each, spell) for each in part]
+    if dataclasses.is_dataclass(part):
+        return type(part)(**{k: _respelt(v, spell) for k, v in vars(part).items()})  # type: ignore[misc]
+    return part
+
+
+@functools.cache
+def _glyphs() -> frozenset[int]:
+    return frozenset(font_manager.get_font(font_manager.findfont("DejaVu Sans")).get_charmap())
+
+
+def _in_font(text: str) -> str:
+    return "".join(c if c.isascii() or ord(c) in _glyphs() else ascii(c)[1:-1] for c in text)
+
+
+def _cut(text: str, most: int = 26) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
+
+
+def _figure(panels: list[Panel]) -> Figure:
+    widths, heights = zip(*map(_size, panels), strict=True)
+    legends = [len({s.label for s in p.series}) for p in panels if isinstance(p, Curves)]
+    figure = Figure(figsize=(max(widths), sum(heights) + 0.09 * max(legends, default=0)))
+    ratios = [height - 0.45 for height in heights]
+    grid = figure.subplots(len(panels), squeeze=False, height_ratios=ratios)[:, 0]
+    legend: dict[str, Any] = {}
+    for axes, panel in zip(grid, panels, strict=True):
+        match panel:
+            case Curves():
+                _curves(axes, panel, legend)
+            case Strips():
+                _strips(axes, panel)
+            case Grid():
+                _grid(axes, panel)
+        axes.set_xlabel(_cut(panel.x, 54))
+        axes.set_ylabel(textwrap.fill(_cut(getattr(panel, "y", ""), 54), 30))
+        axes.set_title(_cut(getattr(panel, "title", ""), 50), y=1)
+    if legend := {_cut(label): line for label, line in legend.items() if label}:
+        columns = min(4, 60 // (7 + max(map(len, legend))))
+        figure.legend(legend.values(), legend, loc="outside lower center", ncols=columns)
+    ConstrainedLayoutEngine().execute(figure)  # Once, rather than twice for each file.
+    return figure
+
+
+def _size(panel: Panel) -> tuple[float, float]:
+    match panel:
+        case Curves():
+            return WIDTH, 3.8 if panel.is_map else 2.5
+        case Strips():
+            return WIDTH, 0.6 + sum(map(_room, (row.values for row in panel.rows))) * 0.21
+    longest = max((len(_cut(text, 12)) for row in panel.texts for text in row), default=0)
+    cell = 0.12 + 0.062 * longest if longest else min(0.12, 8 / len(panel.columns))
+    rows = min(len(panel.rows), _MOST_TICKS)
+    return max(WIDTH, 1.7 + cell * len(panel.columns)), 1.3 + 0.19 * max(rows, 4)
+
+
+def _room(values: Sequence[float]) -> float:
+    return 1 if len(values) < 3 else 1.6 if len(values) < 30 else 2.4
+
+
+def _ticks(axis: Any, names: Sequence[str], across: float = 0) -> None:
+    """Name the places 0, 1, ...; `across` is the inches that a horizontal axis has."""
+    longest = max(len(_cut(name)) for name in names)
+    most = int(across / 0.25) if across else _MOST_TICKS
+    places = range(0, len(names), -(-len(names) // most))
+    slanted = across and 0.08 * longest * len(places) > across
+    turn = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
+    axis.set_ticks(places, [_cut(names[place], 18 if slanted else 26) for place in places], **turn)
+
+
+def _clipped(span: Span, limits: tuple[float, float]) -> Any:
+    return np.clip(span, min(limits), max(limits))
+
+
+def _curves(axes: Axes, panel: Curves, legend: dict[str, Any]) -> None:
+    xs = list(dict.fromkeys(x for series in panel.series for x in series.x))
+    numeric = all(type(x) in (int, float) for x in xs)
+    places = {x: x if numeric else place for place, x in enumerate(xs)}
+    spans = []
+    for series in panel.series:
+        x, known = [places[x] for x in series.x], legend.get(series.label)
+        count = sum(line.get_color() in _COLOURS for line in legend.values())
+        look: dict[str, Any] = {
+            "color": known.get_color() if known else _COLOURS[count % len(_COLOURS)],
+            "marker": known.get_marker() if known else _MARKERS[count % len(_MARKERS)],
+            "rasterized": len(x) > _MOST_VECTOR_POINTS,
+        } | _LOOKS[series.style]
+        if series.style == "line" and not numeric:
+            look |= {"linestyle": "", "markersize": 5}
+        (line,) = axes.plot(x, np.array(series.y, dtype=float), **look)
+        legend.setdefault(series.label, line)
+        if own := [(at, span) for at, span in zip(x, series.spans, strict=False) if span]:
+            axes.update_datalim([(at, end) for at, span in own for end in span])
+            spans.append((own, look["color"], series.style == "reference"))
+    for bound in panel.bounds:
+        legend.setdefault("rule", axes.axhline(bound, **_RULE))
+    if panel.ranks:
+        axes.set_yscale("log")
+        axes.yaxis.set(major_formatter="{x:,.0f}", minor_locator=ticker.NullLocator())
+        axes.set_ylim(max(axes.get_ylim()[1], 11), 0.8)
+    axes.autoscale_view()
+    axes.set_ylim(limits := axes.get_ylim())
+    for own, colour, null in spans:
+        ends = np.array([_clipped(span, limits) for _, span in own]).T
+        look = {"linewidth": 9, "alpha": 0.13} if null else {"linewidth": 1.2, "zorder": 3}
+        axes.vlines([at for at, _ in own], *ends, color=colour, **look)
+    if panel.is_map:
+        axes.set(xticks=[], yticks=[], autoscaley_on=True)
+        axes.set_aspect("equal", "datalim")
+    elif not numeric:
+        _ticks(axes.xaxis, list(map(level, xs)), 3.8)
+        axes.set_xlim(-0.5, len(xs) - 0.5)
+    else:
+        whole = all(x == round(x) for x in xs)
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(7, steps=[1, 2, 5, 10], integer=whole))
+
+
+def _strips(axes: Axes, panel: Strips) -> None:
+    rooms = np.array([_room(row.values) for row in panel.rows])
+    middles = (np.cumsum(rooms) - rooms / 2).tolist()
+    looks: dict[str, dict[str, Any]] = {
+        "units": {"color": _BLUE, "marker": "o", "markersize": 4.5, "alpha": 0.7, "mew": 0},
+        "estimate": {"color": _INK, "marker": "D", "markersize": 5.5},
+        "null": {"color": _GREY, "marker": "|", "markersize": 10, "mew": 1.8},
+    }
+    for row, middle, room in zip(panel.rows, middles, rooms, strict=True):
+        count = len(row.values)
+        spread = (np.arange(count) * 0.618 + 0.5) % 1 - 0.5  # Even, and the same every time.
+        heights = middle + spread * (room - 0.9) * (count > 1)
+        many = count > _MOST_VECTOR_POINTS
+        axes.plot(row.values, heights, linestyle="", rasterized=many, **looks[row.style])
+        axes.update_datalim([(end, middle) for end in row.span or ()])
+    for bound in panel.bounds:
+        axes.axvline(bound, **_RULE)
+    axes.autoscale_view()
+    axes.set(xlim=(limits := axes.get_xlim()), ylim=(rooms.sum(), 0))
+    for row, middle in zip(panel.rows, middles, strict=True):
+        if row.span:
+            look = {"linewidth": 7, "alpha": 0.3} if row.style == "null" else {"linewidth": 1.8}
+            colour = looks[row.style]["color"]
+            axes.hlines(middle, *_clipped(row.span, limits), color=colour, **look)
+    axes.set_yticks(middles, [_cut(row.label) for row in panel.rows])
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+    axes.grid(axis="y", color=_GREY, alpha=0.2, linewidth=0.5)
+    axes.spines["left"].set_visible(False)
+    axes.tick_params(axis="y", length=0)
+
+
+def _grid(axes: Axes, panel: Grid) -> None:
+    values = np.ma.masked_invalid(np.array(panel.values, dtype=float))
+    low, high = float(values.min()), float(values.max())
+    if signed := low < 0 < high and not panel.texts:
+        low, high = -max(-low, high), max(-low, high)
+    elif low > 0 and not panel.texts:
+        low = 0
+    image = axes.imshow(
+        values,
+        "RdBu_r" if signed else "Blues",
+        vmin=low,
+        vmax=high if high > low else low + 1,
+        aspect="auto",
+        interpolation="none",
+    )
+    if panel.scale:
+        axes.figure.colorbar(image, label=panel.scale, aspect=25).outline.set_visible(False)
+    for (row, column), value in np.ndenumerate(values.filled(low) if panel.texts else []):  # type: ignore[misc]
+        colour = "white" if value - low > 0.6 * (high - low) else _INK
+        text = _cut(panel.texts[row][column], 12)
+        axes.text(column, row, text, c=colour, size=7.5, ha="center", va="center", in_layout=False)
+    _ticks(axes.xaxis, panel.columns, _size(panel)[0] - 1.7)
+    _ticks(axes.yaxis, panel.rows)
+    axes.spines[:].set_visible(False)
+    axes.tick_params(length=0)

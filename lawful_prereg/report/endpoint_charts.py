@@ -1,0 +1,166 @@
+"""An endpoint's unit values, interval and null, and a selection's candidates."""
+
+import math
+
+import polars as pl
+
+from lawful_prereg.endpoints.matching import among
+from lawful_prereg.endpoints.sheet import VALUE, meanings
+from lawful_prereg.endpoints.verdicts import Json
+from lawful_prereg.report.charts import Chart, Curves, Grid, Panel, Series, Span, Strip, Strips
+from lawful_prereg.report.tables import interval
+from lawful_prereg.report.text import level
+from lawful_prereg.spec import inference
+from lawful_prereg.spec.endpoints import Endpoint, Selection
+from lawful_prereg.spec.steps import listed
+
+_MOST_ROWS = 16
+_ON_THE_UNITS_SCALE = ("mean", "median", "share")
+_NAMES = {
+    "difference": "difference of means",
+    "auc": "ROC AUC",
+    "spearman": "Spearman's correlation",
+    "macro_f1": "macro-F1",
+    "fleiss_kappa": "Fleiss' kappa",
+}
+
+
+def endpoint_chart(endpoint: Endpoint, result: Json) -> Chart:
+    units = pl.DataFrame(result["unit_values"], strict=False)
+    limits = (bounds for name, bounds in endpoint.pass_if.items() if name != "p")
+    bounds = sorted({bound for each in limits for _, bound in each.limits()})
+    draw = _curve if endpoint.over else _single
+    panels, banded = draw(endpoint, result, units, bounds)
+    parts = ["Unit values" if _shows_units(endpoint) else "The curve", "the estimate"]
+    if endpoint.interval:
+        parts[-1] += f" with its {100 * endpoint.interval.level:g}% interval"
+    if endpoint.test:
+        parts.append("the null's mean" + " ± 2 standard deviations" * banded)
+    rule = " The dashed line is the rule." * bool(bounds)
+    caption = f"{', '.join(parts[:-1])} and {parts[-1]}.{rule}"
+    return Chart(f"endpoint.{endpoint.id}", caption, panels)
+
+
+def selection_chart(selection: Selection, outcome: Json) -> Chart:
+    values = outcome["candidates"][VALUE]
+    column, names = next(item for item in outcome["candidates"].items() if item[0] != VALUE)
+    series = [Series("candidates", names, values)]
+    if (chosen := outcome["chosen"]) is not None:
+        series.append(Series("chosen", [chosen], [values[names.index(chosen)]], "marked"))
+    bounds = [bound for _, bound in selection.require.limits()] if selection.require else []
+    panel = Curves(column, "value", series, bounds=bounds)
+    return Chart(f"selection.{selection.id}", "Each candidate's value.", [panel])
+
+
+def null_sd(endpoint: Endpoint, units: pl.DataFrame) -> float | None:
+    """The null's exact standard deviation, where the unit values give it in closed form."""
+    test, statistic, values = endpoint.test, endpoint.statistic, units[VALUE]
+    if isinstance(test, inference.SignFlip | inference.McNemar) and not endpoint.maximum:
+        if endpoint.cluster:
+            groups = units.group_by(_column(units, endpoint.cluster), maintain_order=True)
+            values = groups.agg(pl.col(VALUE).mean())[VALUE]
+        return math.hypot(*values) / len(values)
+    if not isinstance(test, inference.Permutation):
+        return None
+    if test.within or test.maximum or endpoint.cluster:
+        return None
+    if not isinstance(statistic, inference.TwoGroups):
+        return (len(units) - 1) ** -0.5 if statistic.method == "spearman" else None
+    high = int(among(units[_column(units, statistic.column)], listed(statistic.high)).sum())
+    scores = values.rank() / len(units) if statistic.method == "auc" else values
+    return math.sqrt(scores.to_numpy().var(ddof=1) * (1 / high + 1 / (len(units) - high)))
+
+
+def _shows_units(endpoint: Endpoint) -> bool:
+    return not endpoint.over or endpoint.statistic.method in _ON_THE_UNITS_SCALE
+
+
+def _column(units: pl.DataFrame, name: str) -> str:
+    return meanings(name, units.columns)[0]
+
+
+def _statistic(endpoint: Endpoint) -> str:
+    return _NAMES.get(method := endpoint.statistic.method, method)
+
+
+def _null(endpoint: Endpoint, point: Json, units: pl.DataFrame) -> Span | None:
+    sd = null_sd(endpoint, units)
+    return (point["null_mean"] - 2 * sd, point["null_mean"] + 2 * sd) if sd else None
+
+
+def _single(
+    endpoint: Endpoint, result: Json, units: pl.DataFrame, bounds: list[float]
+) -> tuple[list[Panel], bool]:
+    rows = [Strip(_statistic(endpoint), [result["estimate"]], "estimate", interval(result))]
+    if endpoint.test:
+        rows.append(Strip("null", [result["null_mean"]], "null", _null(endpoint, result, units)))
+    banded = bool(endpoint.test and rows[-1].span)
+    statistic, value = endpoint.statistic, f"value of each {' and '.join(endpoint.units)}"
+    match statistic:
+        case inference.Location():
+            strips, by = _unit_strips(endpoint, units)
+            return [Strips(value + by, strips + rows, bounds)], banded
+        case inference.TwoGroups():
+            column = _column(units, statistic.column)
+            if units[column].n_unique() > _MOST_ROWS:
+                side = among(units[column], listed(statistic.high))
+                units = units.with_columns(
+                    side.replace_strict({True: "high", False: "low"}).alias(column)
+                )
+            first: Panel = Strips(f"{value}, by {statistic.column}", _by(units, column))
+        case inference.Against() if statistic.method == "spearman":
+            x = units[_column(units, statistic.column)].to_list()
+            points = Series("", x, units[VALUE].to_list(), "points")
+            first = Curves(statistic.column, value, [points])
+        case inference.Against():
+            first = _counts(units, _column(units, statistic.column), "predicted")
+        case inference.Kappa():
+            first = _counts(units, _column(units, statistic.rater), "rating")
+    rows[0].label = "estimate"
+    return [first, Strips(_statistic(endpoint), rows, bounds)], banded
+
+
+def _unit_strips(endpoint: Endpoint, units: pl.DataFrame) -> tuple[list[Strip], str]:
+    """A row for each unit if they are few; or else for each class, if those are."""
+    keys = [_column(units, name) for name in endpoint.units]
+    if len(units) <= _MOST_ROWS:
+        rows = units.select(*keys, VALUE).iter_rows()
+        return [Strip(", ".join(map(level, row[:-1])), [row[-1]]) for row in rows], ""
+    classes = [c for c in reversed(units.columns[:-1]) if 1 < units[c].n_unique() <= _MOST_ROWS]
+    if classes:
+        return _by(units, classes[0]), f", by {classes[0]}"
+    return [Strip(f"{len(units):,} units", units[VALUE].to_list())], ""
+
+
+def _by(units: pl.DataFrame, column: str) -> list[Strip]:
+    groups = units.sort(column, maintain_order=True).group_by(column, maintain_order=True)
+    return [Strip(f"{level(name)} ({len(g):,})", g[VALUE].to_list()) for (name,), g in groups]
+
+
+def _counts(units: pl.DataFrame, column: str, what: str) -> Grid:
+    rows, columns = (units[name].unique().sort().to_list() for name in (column, VALUE))
+    found = {(a, b): n for a, b, n in units.group_by(column, VALUE).len().iter_rows()}
+    counts = [[found.get((row, value), 0) for value in columns] for row in rows]
+    few = max(len(rows), len(columns)) <= _MOST_ROWS
+    texts = [[str(count) for count in row] for row in counts] if few else []
+    names = list(map(level, columns)), list(map(level, rows))
+    return Grid(what, column, *names, counts, "" if few else "units", texts)
+
+
+def _curve(
+    endpoint: Endpoint, result: Json, units: pl.DataFrame, bounds: list[float]
+) -> tuple[list[Panel], bool]:
+    over, points = _column(units, endpoint.over or ""), result["curve"]
+    at, name = [point["at"] for point in points], _statistic(endpoint)
+    series = [Series(name, at, [p["estimate"] for p in points], spans=list(map(interval, points)))]
+    if _shows_units(endpoint):
+        series.append(Series("units", units[over].to_list(), units[VALUE].to_list(), "units"))
+    spans = []
+    if endpoint.maximum:
+        series.append(Series("best", [result["best"]], [result["estimate"]], "marked"))
+        series.append(Series("null of the best", at, [result["null_mean"]] * len(at), "reference"))
+    elif endpoint.test:
+        parts = units.partition_by(over, maintain_order=True)
+        spans = [_null(endpoint, point, part) for point, part in zip(points, parts, strict=True)]
+        series.append(Series("null", at, [p["null_mean"] for p in points], "reference", spans))
+    return [Curves(endpoint.over or "", name, series, bounds=bounds)], any(spans)

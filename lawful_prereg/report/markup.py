@@ -1,0 +1,28 @@
+"""The HTML templates. Every value is escaped."""
+
+import functools
+from typing import Any
+
+import jinja2
+
+from lawful_prereg import __version__
+from lawful_prereg.report import tables, text
+
+
+def render(template: str, **values: Any) -> str:
+    return text.visible(_environment().get_template(template).render(values))
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("lawful_prereg.report", "html"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    for function in (text.number, text.level, text.counted):
+        environment.filters[function.__name__] = function
+    environment.globals |= {"tables": tables, "version": __version__}
+    return environment

@@ -1,0 +1,81 @@
+"""The report: one page, and the figures and tables that go beside it."""
+
+import base64
+import functools
+from typing import Any
+
+from lawful_prereg.endpoints.outputs import FIGURES, PAGE
+from lawful_prereg.endpoints.verdicts import Json
+from lawful_prereg.report import sentences
+from lawful_prereg.report.charts import Chart
+from lawful_prereg.report.circuit_charts import circuit_charts
+from lawful_prereg.report.drawing import draw
+from lawful_prereg.report.endpoint_charts import endpoint_chart, selection_chart
+from lawful_prereg.report.markup import render
+from lawful_prereg.report.measurement_charts import measurement_charts
+from lawful_prereg.report.tables import by_role, endpoint_frame, endpoint_latex
+from lawful_prereg.report.text import counted
+from lawful_prereg.seal.history import History
+from lawful_prereg.spec.lock import Lock
+from lawful_prereg.store.records import Records
+from lawful_prereg.store.spreadsheet import to_csv
+
+
+def build_report(history: History, results: Json, audit: Json) -> dict[str, bytes]:
+    """Each file by its path; the page comes last."""
+    files = {
+        f"{FIGURES}/endpoints.csv": to_csv(endpoint_frame(results)),
+        f"{FIGURES}/endpoints.tex": endpoint_latex(results).encode(),
+    }
+
+    def figure(chart: Chart) -> Json:
+        drawn, stem = draw(chart), f"{FIGURES}/{chart.name}"
+        files.update({f"{stem}.svg": drawn.svg, f"{stem}.pdf": drawn.pdf})
+        svg = base64.b64encode(drawn.svg).decode()
+        return {"caption": chart.caption, "stem": stem, "inches": drawn.inches, "svg": svg}
+
+    lock, locks = history.governing, [*history.locks, history.governing]
+    defined = {endpoint.id: endpoint for each in locks for endpoint in each.endpoints.items}
+    sealed = {n: k for k in locks for n in k.tables if history.progress(n, k).sealed}
+    page = render(
+        "page.html.j2",
+        results=results,
+        audit=audit,
+        lock=lock,
+        locks=history.locks,
+        reason=_reason(lock, results),
+        endpoints=[(defined[name], result) for name, result in by_role(results["endpoints"])],
+        measurements=[_measurement(history, k, name, results) for name, k in sealed.items()],
+        figure=figure,
+        sentences=sentences,
+        endpoint_chart=endpoint_chart,
+        selection_chart=selection_chart,
+    )
+    return files | {PAGE: page.encode()}
+
+
+def _measurement(history: History, lock: Lock, name: str, results: Json) -> dict[str, Any]:
+    circuit = results.get("circuits", {}).get(name)
+    load = functools.cache(lambda: Records(history, name, lock).read())
+    return {
+        "name": name,
+        "lock": lock,
+        "charts": circuit_charts(name, circuit)
+        if circuit
+        else measurement_charts(lock, name, load),
+        "refusal": circuit and circuit["refusal"],
+    }
+
+
+def _reason(lock: Lock, results: Json) -> str:
+    """Why the verdict is what it is. Endpoints that an amendment added later have no say."""
+    parts = []
+    for role, noun in (("primary", "primary endpoint"), ("validity", "validity check")):
+        ruled = [e.id for e in lock.endpoints.items if e.role == role and e.pass_if]
+        missed = [name for name in ruled if results["endpoints"][name]["verdict"] != "pass"]
+        if ruled:
+            parts.append(f"{len(ruled) - len(missed)} of {counted(len(ruled), noun)} passed")
+            parts[-1] += f" (not {', '.join(missed)})" * bool(missed)
+    if results["verdict"] == "descriptive":
+        parts.append("The study has no primary endpoint, or one without a rule")
+    return " ".join(f"{part}." for part in parts)

@@ -1,0 +1,91 @@
+"""The endpoint table: as rows of text, as a data frame and as LaTeX."""
+
+import math
+from collections.abc import Iterator
+
+import polars as pl
+
+from lawful_prereg.endpoints.verdicts import Json
+from lawful_prereg.report.charts import Span
+from lawful_prereg.report.text import latex, level, number
+
+_ROLES = ("primary", "validity", "secondary", "exploratory")
+_SCHEMA = pl.Schema(
+    {"endpoint": pl.String(), "role": pl.String(), "at": pl.String()}
+    | dict.fromkeys(("estimate", "lower", "upper", "p", "p_adjusted", "null_mean"), pl.Float64())
+    | {"units": pl.Int64(), "clusters": pl.Int64(), "degenerate": pl.Boolean()}
+    | dict.fromkeys(("verdict", "evidence", "waivers", "error"), pl.String())
+    | {"amendment": pl.Int64()}
+)
+
+
+def by_role(endpoints: Json) -> list[tuple[str, Json]]:
+    return sorted(endpoints.items(), key=lambda item: (_ROLES.index(item[1]["role"]), item[0]))
+
+
+def interval(point: Json) -> Span | None:
+    """None where none was asked for, or it is degenerate."""
+    if point.get("degenerate") in (None, True):
+        return None
+    lower, upper = point["lower"], point["upper"]
+    return -math.inf if lower is None else lower, math.inf if upper is None else upper
+
+
+def cells(point: Json) -> list[str]:
+    """The estimate, interval, p and units."""
+    span = interval(point)
+    limits = f"[{', '.join(map(number, span))}]" if span else ""
+    p, units = number(point["p"]), f"{point['units']:,}" if point["units"] else ""
+    if point.get("p_adjusted") is not None:
+        p += f" (adjusted {number(point['p_adjusted'])})"
+    if point.get("clusters"):
+        units += f" in {point['clusters']:,}"
+    return [
+        number(point["estimate"]),
+        "degenerate" if point.get("degenerate") else limits,
+        p,
+        units,
+    ]
+
+
+def waiver_text(waiver: Json) -> str:
+    return f"{waiver['check']} ({waiver['subject'] or 'any'}): {waiver['reason']}"
+
+
+def endpoint_frame(results: Json) -> pl.DataFrame:
+    """A row for each endpoint, and after it one for each point of its curve."""
+    waivers = "; ".join(map(waiver_text, results["waivers"])) or None
+    return pl.DataFrame([row | {"waivers": waivers} for row in _rows(results)], schema=_SCHEMA)
+
+
+def endpoint_latex(results: Json) -> str:
+    """A `tabular` that needs no package."""
+    head = ["Endpoint", "Role", "Estimate", "Interval", "p", "Units", "Verdict", "Evidence"]
+    body = []
+    for row in _rows(results):
+        name = row["endpoint"] + (f" at {row['at']}" if "at" in row else "")
+        name += f" (version {row['amendment']})" if "amendment" in row else ""
+        body.append([name, row["role"], *cells(row), row["verdict"], row["evidence"]])
+    kind = "confirmatory" if results["confirmatory"] else "not confirmatory"
+    notes = [f"Verdict: {results['verdict']} ({kind}; evidence: {results['evidence']})."]
+    notes += [f"Waiver of {waiver_text(waiver)}" for waiver in results["waivers"]]
+    top, *rest = (" & ".join(map(latex, row)) + r" \\" for row in (head, *body))
+    foot = (rf"\multicolumn{{8}}{{p{{0.9\linewidth}}}}{{{latex(note)}}} \\" for note in notes)
+    lines = [r"\begin{tabular}{llrrrrll}", r"\hline", top, r"\hline", *rest, r"\hline", *foot]
+    return "\n".join([*lines, r"\end{tabular}", ""])
+
+
+def _rows(results: Json) -> Iterator[Json]:
+    """The study's endpoints, then those whose results a later amendment changed."""
+    listed = [({"endpoint": name}, result) for name, result in by_role(results["endpoints"])]
+    listed += [
+        ({"endpoint": name, "amendment": amended["version"]}, result)
+        for amended in results["amendments"]
+        for name, result in by_role(amended.get("endpoints", {}))
+        if result != results["endpoints"].get(name)
+    ]
+    for named, result in listed:
+        named |= {"role": result["role"], "evidence": result["evidence"]}
+        best = {"at": f"{level(result['best'])} (best)"} if "best" in result else {}
+        yield named | {key: result[key] for key in _SCHEMA if key in result} | best
+        yield from (named | point | {"at": level(point["at"])} for point in result.get("curve", []))

@@ -1,0 +1,55 @@
+"""`report`: a study as one page, with no model."""
+
+from pathlib import Path
+from typing import Any
+
+from lawful_prereg.audit.outside import Trust
+from lawful_prereg.audit.study import Auditor
+from lawful_prereg.endpoints import outputs
+from lawful_prereg.endpoints.analysis import build_results, require_intact
+from lawful_prereg.errors import InvalidInput, Refused
+from lawful_prereg.report.page import build_report
+from lawful_prereg.seal.canonical import MAX_LOCK_BYTES, read_json
+from lawful_prereg.seal.history import History
+from lawful_prereg.seal.layout import StudyPaths, write_whole
+from lawful_prereg.seal.writer import exclusive
+from lawful_prereg.workflow.folders import output_path
+
+
+def report(paths: StudyPaths, folder: Path | None = None) -> dict[str, Any]:
+    """Write the report beside the analysis, and that too if it is absent. With `folder`, write
+    the report there and nothing in the workspace."""
+    target = folder.expanduser().resolve() if folder else paths.analysis
+    if target != paths.analysis:
+        if target.exists() and not target.is_dir():
+            raise InvalidInput(f"{folder}: is a file; give a folder for the report")
+        output_path(paths.root, target / outputs.FIGURES / "endpoints.csv")
+        return _write(paths, target)
+    History(paths)  # Refuse a misspelt study before a writer's lock is made for it.
+    with exclusive(paths):
+        return _write(paths, target)
+
+
+def _write(paths: StudyPaths, folder: Path) -> dict[str, Any]:
+    history = History(paths)
+    require_intact(history)
+    if (audit := Auditor(Trust()).audit(paths)).broken:
+        raise Refused(*audit.broken)
+    stored, files = paths.analysis / outputs.RESULTS, {}
+    if stored.exists():  # The audit has just compared it with the records.
+        results = read_json(stored, paths.name(stored), MAX_LOCK_BYTES)
+    else:
+        results = build_results(history)
+        files = outputs.analysis_files(results) if folder == paths.analysis else {}
+    about_files = (*outputs.unchecked_report(paths), "no analysis is stored")
+    audit.notes = [note for note in audit.notes if not note.startswith(about_files)]
+    files |= build_report(history, results, audit.dump())
+    outputs.clear_report(folder)
+    for name, data in files.items():
+        write_whole(folder / name, data)
+    return {
+        "study": paths.study,
+        "file": str(folder / outputs.PAGE),
+        "folder": str(folder / outputs.FIGURES),
+        "figures": [Path(name).stem for name in files if name.endswith(".svg")],
+    }

@@ -220,7 +220,10 @@ def test_enrichment_against_every_fold_shuffle(results, consensus, name):
     assert [entry[0] for entry in found] == words
     numbers = np.array([entry[1:] for entry in found], dtype=float)
     assert numbers == pytest.approx(np.column_stack([observed, p, adjusted]), rel=1e-3)
-    assert [values["value"][i] for i in own] == [name == "jacobian"] * 3
+    assert sum(values["value"][i] for i in own) == (adjusted <= 0.45).sum()
+    if name == "jacobian":  # Only the shuffles that keep a family together do as well.
+        for row, word in zip(own, PLANTED.values(), strict=True):
+            assert re.match(rf"{word.lower()} \S+ \(p 0.1111,", values["words"][row])
 
 
 def test_sampled_shuffles_count_the_observed_one_and_come_near_the_exact_p(results):

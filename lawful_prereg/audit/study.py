@@ -8,7 +8,7 @@ from lawful_prereg.audit.rating import rating_problems
 from lawful_prereg.audit.trace import trace
 from lawful_prereg.checks.leakage import inspect_leakage
 from lawful_prereg.endpoints.analysis import build_results, headline, selection_outcome
-from lawful_prereg.endpoints.outputs import RESULTS, compare_analysis
+from lawful_prereg.endpoints.outputs import RESULTS, compare_analysis, unchecked_report
 from lawful_prereg.errors import InvalidInput, Refused
 from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import StudyPaths, files_under
@@ -59,7 +59,7 @@ class Auditor:
             self._follow(history, link, audit)
         if audit.broken:
             return
-        audit.notes += lock.notes
+        audit.notes += [*lock.notes, *unchecked_report(paths)]
         if absent := [path for path in history.withheld() if not path.exists()]:
             audit.notes.append(f"{len(absent)} files of its lens are withheld, as the lock allows")
         leakage, audit.facts["overlap"] = inspect_leakage(lock, paths.root)

@@ -10,7 +10,6 @@ import click
 import lawful_prereg
 from lawful_prereg.cli import show_results
 from lawful_prereg.cli.base import FILE, Json, command, device_option, study_argument, workspace
-from lawful_prereg.errors import InvalidInput
 
 if TYPE_CHECKING:
     from lawful_prereg import Workspace
@@ -107,14 +106,3 @@ def diff(study: str, version: int | None) -> Json:
 def bundle(study: str, file: Path | None) -> Json:
     """Write one archive for a reviewer: FILE, or STUDY.zip."""
     return workspace().bundle(study, file)
-
-
-@command(lambda done: done["markdown"].splitlines())
-@study_argument()
-@click.option("--preregistration", is_flag=True, help="Print a Markdown registration of the lock.")
-def report(study: str, preregistration: bool) -> Json:
-    """Describe a frozen study."""
-    if not preregistration:
-        raise InvalidInput("give --preregistration")
-    with _opened(study) as (opened, name):
-        return {"markdown": opened.preregistration(name)}

@@ -85,7 +85,7 @@ def results(done: Json) -> Iterator[str]:
 def analyzed(done: Json) -> Iterator[str]:
     yield from results(done)
     if click.get_current_context().meta["compared"]:
-        yield "The stored analysis matches the records."
+        yield "The stored analysis matches the records. A report is not checked: rebuild it."
 
 
 def statuses(done: Json) -> Iterator[str]:

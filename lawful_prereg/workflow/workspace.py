@@ -16,6 +16,7 @@ from lawful_prereg.workflow import folders
 if TYPE_CHECKING:
     import polars as pl
 
+    from lawful_prereg.report.notebook import Results
     from lawful_prereg.workflow.running import OnProgress
 
 PathLike = str | os.PathLike[str]
@@ -83,7 +84,9 @@ class Workspace:
         folders.copy_example(workspace.root)
         workspace.freeze("heat")
         workspace.run("heat", progress=progress)
-        return workspace.analyze("heat") | {"workspace": str(workspace.root)}
+        results = workspace.analyze("heat")
+        results["workspace"] = str(workspace.root)
+        return results
 
     @staticmethod
     def schema(kind: str | None = None) -> Json:
@@ -159,11 +162,12 @@ class Workspace:
         return attach(self._paths(study), measurement, Path(file))
 
     @_verb
-    def analyze(self, study: str, *, check: bool = False) -> Json:
+    def analyze(self, study: str, *, check: bool = False) -> "Results":
         """Rebuild `analysis/STUDY/` or, with `check`, compare it and write nothing."""
+        from lawful_prereg.report.notebook import Results
         from lawful_prereg.workflow.analyzing import analyze
 
-        return analyze(self._paths(study), check)
+        return Results(analyze(self._paths(study), check))
 
     @_verb
     def rows(self, study: str, measurement: str) -> "pl.DataFrame":
@@ -251,6 +255,13 @@ class Workspace:
         from lawful_prereg.workflow.bundling import bundle
 
         return bundle(self._paths(study), Path(file or f"{study}.zip"))
+
+    @_verb
+    def report(self, study: str, folder: PathLike | None = None) -> Json:
+        """Write the HTML report, with its figures and tables; by default in `analysis/STUDY/`."""
+        from lawful_prereg.workflow.reporting import report
+
+        return report(self._paths(study), Path(folder) if folder else None)
 
     @_verb
     def preregistration(self, study: str) -> str:

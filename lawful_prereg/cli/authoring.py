@@ -1,6 +1,7 @@
 """The commands that take a study from a draft to sealed records."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,28 @@ from lawful_prereg.errors import InvalidInput
 def init(directory: Path) -> Json:
     """Make a workspace, here or in DIRECTORY."""
     return {"workspace": str(lawful_prereg.Workspace.init(folder() / directory).root)}
+
+
+def _made(done: Json) -> Iterator[str]:
+    if "templates" in done:
+        yield from show_results.table([list(pair) for pair in done["templates"].items()])
+        yield "Copy one with `lawful new TEMPLATE STUDY`."
+        return
+    yield from (f"Wrote {name}" for name in done["files"])
+    yield from (f"Note: {note}" for note in done["notes"])
+    yield from (f"First freeze and run {study}" for study in done["run_first"])
+    yield f"Edit them, then: lawful check {done['study']}"
+
+
+@command(_made)
+@click.argument("template", required=False)
+@click.argument("study", required=False)
+@click.option("--earlier", is_flag=True, help="Also copy the studies that it builds on.")
+def new(template: str | None, study: str | None, earlier: bool) -> Json:
+    """Copy a shipped study as a draft; with no TEMPLATE, list them."""
+    if template is None:
+        return {"templates": lawful_prereg.Workspace.templates()}
+    return workspace().new(template, study or template, earlier=earlier)
 
 
 @command(lambda done: [*show_results.results(done), "", f"Workspace: {done['workspace']}"])

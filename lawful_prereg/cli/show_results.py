@@ -90,7 +90,7 @@ def analyzed(done: Json) -> Iterator[str]:
 
 def statuses(done: Json) -> Iterator[str]:
     if not done["studies"]:
-        yield "No studies yet: write protocols/NAME.json."
+        yield "No studies yet: `lawful new` lists some to start from."
     rows = [[study["study"], study["state"], f"next: {study['next']}"] for study in done["studies"]]
     for line, study in zip(table(rows), done["studies"], strict=True):
         yield line

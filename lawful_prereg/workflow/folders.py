@@ -1,11 +1,10 @@
-"""Making and finding workspaces, and copying shipped studies into them."""
+"""Making and finding workspaces."""
 
 from pathlib import Path
 
 from lawful_prereg.errors import InvalidInput
 from lawful_prereg.seal.layout import FOLDERS, SCRATCH, make_folder, write_whole
 
-TEMPLATES = Path(__file__).parents[1] / "templates"
 GITATTRIBUTES = "".join(f"{folder}/** -text\n" for folder in FOLDERS) + "*.safetensors -text\n"
 
 
@@ -46,8 +45,3 @@ def output_path(root: Path, file: Path) -> Path:
     if target.is_dir():
         raise InvalidInput(f"{file}: is a folder")
     return target
-
-
-def copy_example(root: Path) -> None:
-    for source in (TEMPLATES / "heat").glob("*/*.json"):
-        write_whole(root / source.parent.name / source.name, source.read_bytes())

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     import polars as pl
 
     from lawful_prereg.report.notebook import Results
+    from lawful_prereg.spec.protocol import Protocol
+    from lawful_prereg.workflow.drafting import Manifest
     from lawful_prereg.workflow.running import OnProgress
 
 PathLike = str | os.PathLike[str]
@@ -81,7 +83,7 @@ class Workspace:
         if root.exists() and (not root.is_dir() or any(root.iterdir())):
             raise InvalidInput(f"{root} is not empty, and the demo needs a fresh workspace")
         workspace = cls.init(root)
-        folders.copy_example(workspace.root)
+        workspace.new("heat", "heat")
         workspace.freeze("heat")
         workspace.run("heat", progress=progress)
         results = workspace.analyze("heat")
@@ -94,6 +96,27 @@ class Workspace:
         from lawful_prereg.spec.schema import json_schema
 
         return json_schema(kind)
+
+    @staticmethod
+    def templates() -> dict[str, str]:
+        """The shipped studies that `new` can copy, with their titles."""
+        from lawful_prereg.workflow.templates import templates
+
+        return templates()
+
+    @_verb
+    def new(self, template: str, study: str, *, earlier: bool = False) -> Json:
+        """Copy a shipped study as a draft: to stand alone, or with the `earlier` ones it cites."""
+        from lawful_prereg.workflow.templates import new
+
+        return new(self.root, template, study, earlier)
+
+    @_verb
+    def write(self, study: str, protocol: "Protocol", *manifests: "Manifest") -> Json:
+        """Write a draft from the models of `lawful_prereg.spec`, listing the manifests in it."""
+        from lawful_prereg.workflow.drafting import write_draft
+
+        return write_draft(self._paths(study), protocol, manifests)
 
     @_verb
     def import_prompts(

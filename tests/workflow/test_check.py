@@ -12,7 +12,7 @@ from studies import DIRECTIONS, PROMPTS, SCORE, STEER, lawful, read_json, snapsh
 
 from lawful_prereg import Workspace
 from lawful_prereg.spec.layers import LayerSet
-from lawful_prereg.workflow.folders import TEMPLATES
+from lawful_prereg.workflow.templates import SHIPPED
 
 
 def steer(**fields):
@@ -190,7 +190,7 @@ def test_layer_sets_of_a_42_block_model():
 
 
 def test_the_schema_accepts_the_example_and_no_misspelling():
-    for path in (TEMPLATES / "heat").glob("*/*.json"):
+    for path in SHIPPED.glob("[mp]*/heat*.json"):
         content = read_json(path)
         for schema in (Workspace.schema(), Workspace.schema(content["kind"])):
             jsonschema.validate(content | {"$schema": "schema.json"}, schema)

@@ -1,7 +1,6 @@
 """Steps that compare many lists of words: enrichment, and streams through the layers."""
 
 import numpy as np
-import polars as pl
 
 from lawful_prereg.endpoints import word_lists as lists
 from lawful_prereg.endpoints.context import Context
@@ -82,9 +81,7 @@ def _excess(weights: Floats, labels: Ints, draws: Relabellings) -> tuple[Ints, F
 def streams(sheet: Sheet, step: steps.Streams, context: Context) -> Sheet:
     found, depths = lists.lists_of(sheet), sheet.numbers(*sheet.keys([step.column]))
     low, high = step.window or (-np.inf, np.inf)
-    # A curve along the column must not split the rows that are integrated together.
-    apart = [c for c in context.kept_apart(sheet) if not _along(sheet, c, depths)]
-    for group in lists.members(group_ids(sheet.frame, sheet.keys([*apart, *step.by]))):
+    for group in lists.members(context.groups(sheet, step.by)[1]):
         rows = sorted(group, key=depths.__getitem__)
         inside = (depths[rows] >= low) & (depths[rows] <= high)
         if inside.sum() < 2 or not np.diff(depths[rows]).all():
@@ -99,9 +96,3 @@ def streams(sheet: Sheet, step: steps.Streams, context: Context) -> Sheet:
         for row, own in zip(rows, weights.tolist(), strict=True):
             found[row] = [Entry(words[at], own[at]) for at in chosen]
     return lists.with_lists(sheet, found)
-
-
-def _along(sheet: Sheet, column: str, depths: Floats) -> bool:
-    """Whether a column's levels and the depths determine each other."""
-    pairs = pl.DataFrame({"level": sheet.frame[column], "depth": depths})
-    return pairs.n_unique() == pairs["level"].n_unique() == pairs["depth"].n_unique()

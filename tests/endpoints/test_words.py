@@ -257,7 +257,7 @@ def test_streams(workspace):
         step("drop_words", columns=["continuation"]),
         step("prompt_filter", filters=["exact"]),
         step("weigh_words", weight="reciprocal_rank"),
-        step("consensus", "prompt"),
+        step("consensus", "prompt layer"),
         step("streams", "prompt", count=3, window=[10, 60]),
     ]
     results = study_of_tokens(
@@ -265,7 +265,7 @@ def test_streams(workspace):
         {"lens": 2, "layer": 4, "rank": 12},
         {"layer": lambda layer: {"depth": depths[layer]}},
         rows,
-        [endpoint(*s, id=n, unit="prompt", over="layer") for n, s in (("a", plain), ("b", strict))],
+        [endpoint(*s, id=n, unit=["prompt", "layer"]) for n, s in (("a", plain), ("b", strict))],
     )
 
     def cleaned(cell, barred=()):

@@ -13,7 +13,7 @@ from lawful_prereg.endpoints.sheet import VALUE
 from lawful_prereg.errors import InvalidInput
 from lawful_prereg.seal.canonical import MAX_LOCK_BYTES, digest_bytes, pretty, read_json
 from lawful_prereg.seal.history import History
-from lawful_prereg.spec.ledger import Attach, Blind
+from lawful_prereg.spec.ledger import Amend, Attach, Blind
 from lawful_prereg.spec.lock import Lock
 from lawful_prereg.spec.rating import Rating
 from lawful_prereg.store.frames import PlannedRows, sorted_by_key
@@ -68,13 +68,15 @@ def build_packet(lock: Lock, spec: Rating, texts: list[str], salt: str) -> dict[
 
 
 def rating_problems(history: History) -> Iterator[str]:
-    """Each attempt is judged under the first lock that has it."""
-    attempts = {
-        (spec.id, lock.attempts[spec.id].number): (lock, spec)
-        for lock in reversed(history.locks)
-        for spec in lock.protocol.measurements
-        if isinstance(spec, Rating)
-    }
+    """Each attempt is judged under the lock that was in force at its first entry."""
+    lock, attempts = history.locks[0], dict[tuple[str, int], tuple[Lock, Rating]]()
+    for event in (entry.body for entry in history.ledger.entries):
+        if isinstance(event, Amend):
+            lock = history.locks[event.version - 1]
+        elif isinstance(event, Blind | Attach) and isinstance(
+            spec := lock.measurement(event.measurement), Rating
+        ):
+            attempts.setdefault((spec.id, event.attempt), (lock, spec))
     for lock, spec in attempts.values():
         try:
             yield from _problems(history, lock, spec)
@@ -86,8 +88,6 @@ def _problems(history: History, lock: Lock, spec: Rating) -> Iterator[str]:
     paths, progress = history.paths, history.progress(spec.id, lock)
     blinds = [event for event in progress.files.values() if isinstance(event, Blind)]
     attached = [event for event in progress.files.values() if isinstance(event, Attach)]
-    if not blinds and not attached:
-        return
     ledger, name = paths.name(paths.ledger), paths.name(progress.folder / PACKET)
     if [blind.file for blind in blinds] != [PACKET]:
         yield f"{ledger}: {spec.id} needs exactly one packet, committed before its ratings"

@@ -89,7 +89,7 @@ def streams(sheet: Sheet, step: steps.Streams, context: Context) -> Sheet:
                 f"each group needs one row at each level of {step.column}, and two in the window"
             )
         words, weights = _matrix([found[row] for row in rows])
-        areas = np.trapezoid(weights[inside], depths[rows][inside], axis=0)
+        areas = np.asarray(np.trapezoid(weights[inside], depths[rows][inside], axis=0))
         largest = lists.ordered(map(Entry, words, areas.tolist()))[: step.count]
         chosen = [words.index(entry.word) for entry in largest if entry.weight > 0]
         chosen.sort(key=(weights > 0).argmax(axis=0).__getitem__)

@@ -58,7 +58,7 @@ class Records:
     def attach(
         self, values: Values, source: str, environment: Environment, salt: str | None = None
     ) -> None:
-        stored = self._write_rows(0, values) | {"salt": salt}
+        stored: dict[str, Any] = {**self._write_rows(0, values), "salt": salt}
         self.history.commit(Attach(**self._bound, **stored, source=source, environment=environment))
 
     def write_arrays(self, name: str, arrays: dict[str, NDArray[Any]]) -> None:

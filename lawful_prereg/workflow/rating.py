@@ -9,7 +9,7 @@ import polars as pl
 
 from lawful_prereg.audit.rating import PACKET, build_packet, commitment, opaque_ids, set_texts
 from lawful_prereg.errors import InvalidInput, Refused, hint
-from lawful_prereg.seal.canonical import pretty, read_text
+from lawful_prereg.seal.canonical import MAX_LOCK_BYTES, pretty, read_json, read_text
 from lawful_prereg.seal.gate import pass_gate
 from lawful_prereg.seal.layout import StudyPaths, write_whole
 from lawful_prereg.seal.writer import writing
@@ -35,9 +35,12 @@ def blind(paths: StudyPaths, measurement: str, folder: Path) -> dict[str, Any]:
         raise InvalidInput(f"{measurement} is no rating; {hint(measurement, ratings)}")
     if records.progress.sealed:
         raise Refused(f"{measurement} of {paths.study} has its ratings, and is blind no longer")
-    fresh = PACKET not in records.progress.files
-    salt = secrets.token_hex(32) if fresh else _salt(records)
-    packet = build_packet(lock, spec, set_texts(history, lock, spec), salt)
+    salt, stored = secrets.token_hex(32), records.progress.folder / PACKET
+    if fresh := PACKET not in records.progress.files:
+        packet = build_packet(lock, spec, set_texts(history, lock, spec), salt)
+    else:
+        _salt(records)  # Nobody should rate a packet that cannot be unblinded.
+        packet = read_json(stored, paths.name(stored), MAX_LOCK_BYTES)
     copies = {
         output_path(paths.root, folder / "packet.json"): pretty(packet),
         output_path(paths.root, folder / "ratings.csv"): _sheet(packet),

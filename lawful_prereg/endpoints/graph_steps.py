@@ -111,6 +111,8 @@ def match_graphs(sheet: Sheet, step: array_steps.MatchGraphs, context: Context) 
         raise InvalidInput(
             "some edges must be in `fit` and some outside it, alike for every graph and item"
         )
+    if step.center:
+        weights = graphs.double_centred(weights, kinds > 0)
     grid, found = grid.reshape(shape), []
     for a, b in (pair for own in members(groups) for pair in itertools.combinations(own, 2)):
         order, gain = graphs.best_match(weights[a], weights[b], kinds[0] == 1, kinds[0] == 2)
@@ -124,7 +126,7 @@ def match_graphs(sheet: Sheet, step: array_steps.MatchGraphs, context: Context) 
 
 def _generators(count: int) -> list[list[int]]:
     """A rotation and a swap, which together give every order."""
-    return [[*range(1, count), 0], [*range(min(count, 2))][::-1] + [*range(2, count)]]
+    return [[*range(1, count), 0], [*reversed(range(min(count, 2))), *range(2, count)]]
 
 
 def _crossed(grid: Ints, edges: _Edges, roles: Ints, items: Ints) -> bool:

@@ -6,17 +6,25 @@ import polars as pl
 from lawful_prereg.endpoints.context import Context
 from lawful_prereg.endpoints.group_steps import require
 from lawful_prereg.endpoints.row_steps import selected
-from lawful_prereg.endpoints.sheet import VALUE, Sheet, codes
+from lawful_prereg.endpoints.sheet import DRAW, VALUE, Sheet, codes, copied_rows
 from lawful_prereg.spec import array_steps
 from lawful_prereg.stats import graphs
-from lawful_prereg.stats.arrays import magnitude, snapped
+from lawful_prereg.stats.arrays import Ints, magnitude, snapped
 from lawful_prereg.stats.vectors import difference, members, unit
+
+
+def _places(sheet: Sheet, columns: list[str], ids: Ints) -> tuple[Ints, Ints]:
+    """Where a null moves labels alone, one draw's ranking serves for all."""
+    values = sheet.numbers()
+    size = (DRAW in columns and copied_rows(sheet.frame.select(*columns, VALUE))) or len(ids)
+    above, tied = graphs.places(values[:size], ids[:size])
+    return np.tile(above, len(ids) // size), np.tile(tied, len(ids) // size)
 
 
 def nearest(sheet: Sheet, step: array_steps.Nearest, context: Context) -> Sheet:
     columns, ids = context.groups(sheet, step.by)
     require(sheet, columns, ids, np.bincount(ids) >= step.count, f"has under {step.count} rows")
-    (column,), (above, tied) = sheet.keys([step.ties]), graphs.places(sheet.numbers(), ids)
+    (column,), (above, tied) = sheet.keys([step.ties]), _places(sheet, columns, ids)
     if len(contested := np.flatnonzero((above < step.count) & (above + tied > step.count))):
         order = codes(sheet.complete(column).gather(contested))
         ahead, equal = graphs.places(-order.astype(np.float64), ids[contested])
@@ -30,7 +38,7 @@ def retrieval(sheet: Sheet, step: array_steps.Retrieval, context: Context) -> Sh
     columns, ids = context.groups(sheet, step.by)
     by_design, by_data = selected(sheet, step.match, context)
     hits = (by_design if by_data is None else by_design & by_data).to_numpy()
-    above, tied = graphs.places(sheet.numbers(), ids)
+    above, tied = _places(sheet, columns, ids)
     sizes, found, ranks = np.bincount(ids), np.bincount(ids, hits), above + (tied + 1) / 2
     if step.step == "auc":
         defined, lacks = (found > 0) & (found < sizes), "rows that match and rows that do not"

@@ -162,7 +162,7 @@ def codes(series: pl.Series) -> Ints:
 def group_ids(frame: pl.DataFrame, columns: Iterable[str]) -> Ints:
     """Each row's group, numbered in the order of the columns' values."""
     columns = list(columns)
-    if columns[:1] == [DRAW] and (size := _copied_rows(frame.select(columns))):
+    if columns[:1] == [DRAW] and (size := copied_rows(frame.select(columns))):
         own = group_ids(frame.head(size), columns[1:])
         return (np.arange(len(frame) // size)[:, None] * (own.max() + 1) + own).ravel()
     ids = np.zeros(len(frame), dtype=np.int64)
@@ -176,7 +176,7 @@ def group_ids(frame: pl.DataFrame, columns: Iterable[str]) -> Ints:
     return ids
 
 
-def _copied_rows(frame: pl.DataFrame) -> int:
+def copied_rows(frame: pl.DataFrame) -> int:
     """The rows of one draw if every draw repeats them, so that they can be grouped once; or 0."""
     draws = frame[DRAW].to_numpy()
     size, rest = divmod(len(draws), int(draws[-1]) + 1)

@@ -79,7 +79,7 @@ def project(sheet: Sheet, fit: Sheet, step: steps.Project, context: Context) -> 
 
 
 def pairs(sheet: Sheet, step: array_steps.Pairwise, context: Context) -> Sheet:
-    vectors, (key,) = sheet.vectors(), sheet.keys([step.column])
+    (store, pointers), (key,) = sheet.stored(), sheet.keys([step.column])
     columns, ids = context.groups(sheet, step.by)
     sheet.require_one_each([*columns, key], "vector of")
     sizes, order = np.bincount(ids), codes(sheet.complete(key))
@@ -92,7 +92,8 @@ def pairs(sheet: Sheet, step: array_steps.Pairwise, context: Context) -> Sheet:
         one, other = np.nonzero(
             (np.not_equal if step.ordered else np.less).outer(*[order[rows]] * 2)
         )
-        found.append((rows[one], rows[other], pairwise(step.step, vectors[rows])[one, other]))
+        values = pairwise(step.step, store[pointers[rows]])
+        found.append((rows[one], rows[other], values[one, other]))
     left, right, values = map(np.concatenate, zip(*found, strict=True))
     return paired(sheet, key, left, right).with_data(values)
 

@@ -173,6 +173,9 @@ class MatchGraphs(OnGraphs):
     role: Text
     """Each node is one item in one role. A match maps items and keeps roles."""
     fit: Match = Field(min_length=1)
+    center: bool = True
+    """First remove each node's mean weight with each role. A node that is near to all others
+    would otherwise make even noise match."""
 
 
 ArrayStep = (

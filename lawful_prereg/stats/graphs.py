@@ -108,11 +108,19 @@ def _mixed(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return words ^ (words >> np.uint64(31))
 
 
+def double_centred(weights: Floats, edges: Mask) -> Floats:
+    """Less the mean of each row's edges, and then of each column's."""
+    for axis in (-1, -2):
+        counts = np.maximum(edges.sum(axis=axis, keepdims=True), 1)
+        weights = difference(weights, weights.sum(axis=axis, keepdims=True) / counts) * edges
+    return weights
+
+
 def best_match(one: Floats, other: Floats, fit: Mask, test: Mask) -> tuple[Ints, float]:
     """Match the items of two graphs, given as [role, role, item, item] weights.
 
     Gives the item of `other` for each of `one`, by the best Pearson correlation on the edges in
-    `fit` (the first, on a tie), and its correlation on those in `test` less the mean of all matches.
+    `fit` (the first, on a tie), and its correlation on those in `test` less all matches' mean.
     """
     orders = np.array(list(itertools.permutations(range(one.shape[-1]))))
     moved = np.moveaxis(other[:, :, orders[:, :, None], orders[:, None, :]], 2, 0)

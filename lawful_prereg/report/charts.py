@@ -1,9 +1,14 @@
 """What a figure shows, as plain data. `drawing` gives it a look."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
+import polars as pl
+
+from lawful_prereg.report.text import level
+
+MOST_GROUPS = 6
 Numbers = Sequence[float | None]
 Span = tuple[float, float]
 """An infinite end runs to the edge of the panel."""
@@ -16,7 +21,7 @@ class Series:
     x: Sequence[Any]
     """Numbers, or else names."""
     y: Numbers
-    style: Literal["line", "points", "faint", "units", "reference", "marked"] = "line"
+    style: Literal["line", "points", "faint", "edges", "units", "reference", "marked"] = "line"
     spans: Sequence[Span | None] = ()
 
 
@@ -63,7 +68,18 @@ class Grid:
     title: str = ""
 
 
-Panel = Curves | Strips | Grid
+@dataclass
+class Stream:
+    """Bands, one on another, whose thickness is a weight."""
+
+    x: str
+    at: list[float]
+    names: list[str]
+    weights: list[list[float]]
+    title: str = ""
+
+
+Panel = Curves | Strips | Grid | Stream
 
 
 @dataclass
@@ -71,4 +87,24 @@ class Chart:
     name: str
     """Of its files."""
     caption: str
-    panels: list[Panel] = field(default_factory=list)
+    panels: list[Panel]
+
+
+def each_group(
+    name: str,
+    caption: str,
+    frame: pl.DataFrame,
+    by: list[str],
+    panel: Callable[[str, pl.DataFrame], Panel],
+) -> list[Chart]:
+    """A chart for each of the first groups of rows. `panel` takes a title and the rows."""
+    if not by:
+        return [Chart(name, caption, [panel("", frame)])]
+    groups, charts = list(frame.group_by(by, maintain_order=True)), []
+    if len(groups) > MOST_GROUPS:
+        caption += f" The first {MOST_GROUPS} of {len(groups):,} groups are drawn."
+    for number, (levels, rows) in enumerate(groups[:MOST_GROUPS], 1):
+        named = zip(by, levels, strict=True)
+        title = ", ".join(f"{column.rpartition('.')[2]} {level(at)}" for column, at in named)
+        charts.append(Chart(f"{name}.{number}", caption, [panel(title, rows)]))
+    return charts

@@ -14,13 +14,23 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
-from lawful_prereg.report.charts import Chart, Curves, Grid, Panel, Span, Strips
+from lawful_prereg.report.charts import Chart, Curves, Grid, Panel, Span, Stream, Strips
 from lawful_prereg.report.text import level, visible
 
 WIDTH = 4.6
 """Inches: at this width the text can still be read on a phone."""
 _INK, _GREY, _BLUE, _RED = "#1c2430", "#8d96a3", "#2166ac", "#c2502a"
-_COLOURS = (_BLUE, _RED, "#1b8a6b", "#8a55b5", "#c99700", "#3aa5d1", "#d1609c", "#6b4f3a")
+_COLOURS: tuple[str, ...] = (
+    _BLUE,
+    _RED,
+    "#1b8a6b",
+    "#8a55b5",
+    "#c99700",
+    "#3aa5d1",
+    "#d1609c",
+    "#6b4f3a",
+)
+_COLOURS += ("#7fb238", "#33407a")
 _MARKERS = "osD^vP"
 _MOST_VECTOR_POINTS, _MOST_TICKS = 2000, 32
 _STYLE: dict[str, Any] = {
@@ -48,6 +58,7 @@ _LOOKS: dict[str, dict[str, Any]] = {
     "line": {"zorder": 4},
     "points": {"linestyle": "", "alpha": 0.8, "markersize": 4.5, "markeredgewidth": 0, "zorder": 3},
     "faint": {"color": _GREY, "marker": "", "linewidth": 0.7, "alpha": 0.55},
+    "edges": {"color": _INK, "marker": "", "linewidth": 0.8, "alpha": 0.8},
     "units": {"color": _GREY, "marker": "o", "linestyle": "", "alpha": 0.45, "markeredgewidth": 0},
     "reference": {"color": _INK, "marker": "", "linestyle": ":", "linewidth": 1.1, "zorder": 5},
     "marked": {
@@ -119,6 +130,8 @@ def _figure(panels: list[Panel]) -> Figure:
                 _strips(axes, panel)
             case Grid():
                 _grid(axes, panel)
+            case Stream():
+                _stream(axes, panel)
         axes.set_xlabel(_cut(panel.x, 54))
         axes.set_ylabel(textwrap.fill(_cut(getattr(panel, "y", ""), 54), 30))
         axes.set_title(_cut(getattr(panel, "title", ""), 50), y=1)
@@ -133,6 +146,8 @@ def _size(panel: Panel) -> tuple[float, float]:
     match panel:
         case Curves():
             return WIDTH, 3.8 if panel.is_map else 2.5
+        case Stream():
+            return WIDTH, max(2.3, 0.9 + 0.18 * len(panel.names))
         case Strips():
             return WIDTH, 0.6 + sum(map(_room, (row.values for row in panel.rows))) * 0.21
     longest = max((len(_cut(text, 12)) for row in panel.texts for text in row), default=0)
@@ -194,6 +209,7 @@ def _curves(axes: Axes, panel: Curves, legend: dict[str, Any]) -> None:
     if panel.is_map:
         axes.set(xticks=[], yticks=[], autoscaley_on=True)
         axes.set_aspect("equal", "datalim")
+        axes.spines[["left", "bottom"]].set_visible(bool(panel.x))
     elif not numeric:
         _ticks(axes.xaxis, list(map(level, xs)), 3.8)
         axes.set_xlim(-0.5, len(xs) - 0.5)
@@ -233,6 +249,16 @@ def _strips(axes: Axes, panel: Strips) -> None:
     axes.tick_params(axis="y", length=0)
 
 
+def _stream(axes: Axes, panel: Stream) -> None:
+    if panel.names:
+        look = {"colors": _COLOURS, "edgecolor": "white", "linewidth": 0.4, "alpha": 0.9}
+        bands = axes.stackplot(panel.at, panel.weights, baseline="sym", **look)  # type: ignore[arg-type]
+        names = [_cut(name, 16) for name in reversed(panel.names)]
+        axes.legend(bands[::-1], names, loc="center left", bbox_to_anchor=(1, 0.5), handlelength=1)
+    axes.set(yticks=[], xmargin=0)
+    axes.spines["left"].set_visible(False)
+
+
 def _grid(axes: Axes, panel: Grid) -> None:
     values = np.ma.masked_invalid(np.array(panel.values, dtype=float))
     low, high = float(values.min()), float(values.max())
@@ -249,7 +275,8 @@ def _grid(axes: Axes, panel: Grid) -> None:
         interpolation="none",
     )
     if panel.scale:
-        axes.figure.colorbar(image, label=panel.scale, aspect=25).outline.set_visible(False)
+        bar = axes.figure.colorbar(image, label=panel.scale, aspect=25, use_gridspec=False)
+        bar.outline.set_visible(False)
     for (row, column), value in np.ndenumerate(values.filled(low) if panel.texts else []):  # type: ignore[misc]
         colour = "white" if value - low > 0.6 * (high - low) else _INK
         text = _cut(panel.texts[row][column], 12)

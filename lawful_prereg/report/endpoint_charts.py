@@ -7,15 +7,16 @@ import polars as pl
 from lawful_prereg.endpoints.matching import among
 from lawful_prereg.endpoints.sheet import VALUE, meanings
 from lawful_prereg.endpoints.verdicts import Json
+from lawful_prereg.endpoints.word_lists import SHOWN
 from lawful_prereg.report.charts import Chart, Curves, Grid, Panel, Series, Span, Strip, Strips
 from lawful_prereg.report.tables import interval
 from lawful_prereg.report.text import level
 from lawful_prereg.spec import inference
+from lawful_prereg.spec.base import Scalar
 from lawful_prereg.spec.endpoints import Endpoint, Selection
 from lawful_prereg.spec.steps import listed
 
 _MOST_ROWS = 16
-_ON_THE_UNITS_SCALE = ("mean", "median", "share")
 _NAMES = {
     "difference": "difference of means",
     "auc": "ROC AUC",
@@ -72,11 +73,16 @@ def null_sd(endpoint: Endpoint, units: pl.DataFrame) -> float | None:
 
 
 def _shows_units(endpoint: Endpoint) -> bool:
-    return not endpoint.over or endpoint.statistic.method in _ON_THE_UNITS_SCALE
+    kinds = inference.Location | inference.TwoGroups
+    return not endpoint.over or isinstance(endpoint.statistic, kinds)
 
 
 def _column(units: pl.DataFrame, name: str) -> str:
     return meanings(name, units.columns)[0]
+
+
+def _side(levels: Scalar | list[Scalar]) -> str:
+    return " or ".join(map(level, listed(levels)))
 
 
 def _statistic(endpoint: Endpoint) -> str:
@@ -105,7 +111,9 @@ def _single(
             if units[column].n_unique() > _MOST_ROWS:
                 side = among(units[column], listed(statistic.high))
                 units = units.with_columns(
-                    side.replace_strict({True: "high", False: "low"}).alias(column)
+                    side.replace_strict(
+                        {True: _side(statistic.high), False: _side(statistic.low)}
+                    ).alias(column)
                 )
             first: Panel = Strips(f"{value}, by {statistic.column}", _by(units, column))
         case inference.Against() if statistic.method == "spearman":
@@ -126,7 +134,8 @@ def _unit_strips(endpoint: Endpoint, units: pl.DataFrame) -> tuple[list[Strip], 
     if len(units) <= _MOST_ROWS:
         rows = units.select(*keys, VALUE).iter_rows()
         return [Strip(", ".join(map(level, row[:-1])), [row[-1]]) for row in rows], ""
-    classes = [c for c in reversed(units.columns[:-1]) if 1 < units[c].n_unique() <= _MOST_ROWS]
+    labels = [column for column in units.columns if column not in (VALUE, SHOWN)]
+    classes = [c for c in reversed(labels) if 1 < units[c].n_unique() <= _MOST_ROWS]
     if classes:
         return _by(units, classes[0]), f", by {classes[0]}"
     return [Strip(f"{len(units):,} units", units[VALUE].to_list())], ""
@@ -153,8 +162,19 @@ def _curve(
     over, points = _column(units, endpoint.over or ""), result["curve"]
     at, name = [point["at"] for point in points], _statistic(endpoint)
     series = [Series(name, at, [p["estimate"] for p in points], spans=list(map(interval, points)))]
-    if _shows_units(endpoint):
+    panels: list[Panel] = [Curves(endpoint.over or "", name, series, bounds=bounds)]
+    if isinstance(statistic := endpoint.statistic, inference.Location):
         series.append(Series("units", units[over].to_list(), units[VALUE].to_list(), "units"))
+    elif isinstance(statistic, inference.TwoGroups):
+        high = among(units[_column(units, statistic.column)], listed(statistic.high))
+        sides = [
+            Series(_side(side), rows[over].to_list(), rows[VALUE].to_list(), "points")
+            for side, rows in (
+                (statistic.high, units.filter(high)),
+                (statistic.low, units.filter(~high)),
+            )
+        ]
+        panels.insert(0, Curves(endpoint.over or "", "unit values", sides))
     spans = []
     if endpoint.maximum:
         series.append(Series("best", [result["best"]], [result["estimate"]], "marked"))
@@ -163,4 +183,4 @@ def _curve(
         parts = units.partition_by(over, maintain_order=True)
         spans = [_null(endpoint, point, part) for point, part in zip(points, parts, strict=True)]
         series.append(Series("null", at, [p["null_mean"] for p in points], "reference", spans))
-    return [Curves(endpoint.over or "", name, series, bounds=bounds)], any(spans)
+    return panels, any(spans)

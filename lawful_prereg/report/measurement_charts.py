@@ -1,19 +1,17 @@
 """Figures of a measurement's rows, chosen by the keys and columns of its table."""
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import polars as pl
 
 from lawful_prereg.endpoints.sheet import meanings
-from lawful_prereg.report.charts import Chart, Curves, Grid, Panel, Series
+from lawful_prereg.report.charts import MOST_GROUPS, Chart, Curves, Grid, Panel, Series, each_group
 from lawful_prereg.report.text import level
 from lawful_prereg.spec.lock import Lock, Table
 from lawful_prereg.spec.steps import Multiply, Pipeline
 
-T = TypeVar("T")
-_MOST_PANELS, _MOST_LINES, _MOST_TOKENS, _MOST_LAYERS = 6, 8, 10, 16
+_MOST_LINES, _MOST_TOKENS, _MOST_LAYERS = 10, 10, 16
 _CONTROLS = 6
 """So many directions with one label are drawn in grey."""
 _MEAN = "\0mean"
@@ -26,11 +24,10 @@ def measurement_charts(lock: Lock, name: str, load: Callable[[], pl.DataFrame]) 
     numeric = [v for v in table.values if table.columns[v].type in ("number", "integer")]
     read = [column for p in readers for column in meanings(p.value, numeric)]
     value = next((v for v in ("margin", "rank", *read) if v in numeric), None)
+    texts = "text" in table.values and table.columns["text"].type == "string"
     charts: Iterator[Chart] = iter(())
-    if {"prompt", "position", "layer", "lens", "rank"} <= keys and {"text", "logit"} <= {
-        *table.values
-    }:
-        charts = _lens_grids(load().filter(pl.col("rank") == 1))
+    if {"prompt", "position", "layer", "lens", "rank"} <= keys and "logit" in numeric and texts:
+        charts = _lens_grids(load().filter(pl.col("rank") == pl.col("rank").min()))
     elif {"prompt", "donor", "layer"} <= keys and {"margin", "clean_margin"} <= {*numeric}:
         charts = _patching(load(), table)
     elif value and "direction" in keys and _is_scale(table, "dose"):
@@ -46,20 +43,6 @@ def _is_scale(table: Table, key: str) -> bool:
 
 def _varying(table: Table, *keys: str) -> list[str]:
     return [key for key in keys if len(table.levels(key)) > 1]
-
-
-def _groups(frame: pl.DataFrame, by: Sequence[str]) -> list[tuple[str, pl.DataFrame]]:
-    """Each group with a title, in the planned order."""
-    if not by:
-        return [("", frame)]
-    return [
-        (", ".join(f"{c.rpartition('.')[2]} {level(v)}" for c, v in zip(by, at, strict=True)), part)
-        for at, part in frame.group_by(by, maintain_order=True)
-    ]
-
-
-def _first(items: list[T], most: int, noun: str) -> tuple[list[T], str]:
-    return items[:most], f" The first {most} of {len(items):,} {noun}." * (len(items) > most)
 
 
 def _means(frame: pl.DataFrame, by: list[str], value: pl.Expr) -> pl.DataFrame:
@@ -92,62 +75,72 @@ def _dose_response(
         labels, key=lambda c: (frame[c].has_nulls(), frame[c].n_unique()), default="direction"
     )
 
-    def panel(title: str, part: pl.DataFrame, x: str, y: str, statistic: pl.Expr) -> Panel:
+    def lines(rows: pl.DataFrame, x: str, statistic: pl.Expr) -> list[Series]:
         series = []
-        for (name,), group in part.group_by(label, maintain_order=True):
+        for (name,), group in rows.group_by(label, maintain_order=True):
             members = group.partition_by("direction", maintain_order=True)
-            lines = [_line(level(name), member, x, statistic) for member in members]
-            for line in lines if len(lines) >= _CONTROLS else ():
-                line.label, line.style = f"{line.label} ({len(lines)})", "faint"
-            series += lines
-        return Curves(x, y, series, title)
+            own = [_line(level(name), member, x, statistic) for member in members]
+            for line in own if len(own) >= _CONTROLS else ():
+                line.label, line.style = f"{line.label} ({len(own)})", "faint"
+            series += own
+        return _legible(series)
 
-    doses, signs = table.levels("dose"), _signs(table, readers)
-    base = min(doses, key=abs)
-    rest = [key for key in table.keys if key != "dose"]
-    change = pl.col(value) - pl.col(value).filter(pl.col("dose") == base).mean().over(rest)
-    frame, mean = frame.with_columns(change), pl.col(value).mean()
-    layers = _varying(table, "layer")
-    apart = layers if len(_groups(frame, signs + layers)) <= _MOST_PANELS else []
-    parts, cut = _first(_groups(frame, signs + apart), _MOST_PANELS, "groups")
-    yield Chart(
-        "dose",
+    def by_dose(title: str, rows: pl.DataFrame) -> Panel:
+        return Curves("dose", f"change in {value}", lines(rows, "dose", column.mean()), title)
+
+    def by_layer(title: str, rows: pl.DataFrame) -> Panel:
+        high, low = (column.filter(pl.col("dose") == end(doses)).mean() for end in (max, min))
+        return Curves("layer", f"contrast of {value}", lines(rows, "layer", high - low), title)
+
+    doses, signs, column = table.levels("dose"), _signs(table, readers), pl.col(value)
+    base, rest = min(doses, key=abs), [key for key in table.keys if key != "dose"]
+    frame = frame.with_columns(column - column.filter(pl.col("dose") == base).mean().over(rest))
+    apart = _varying(table, "layer")
+    if apart and frame.n_unique(signs + apart) > MOST_GROUPS:
+        apart = []
+    caption = (
         f"Dose response: the mean change in {value} from dose {base:g}"
-        f"{_over(table, 'dose', 'direction', *apart)}. Each line is one direction.{cut}",
-        [panel(title, part, "dose", f"change in {value}", mean) for title, part in parts],
+        f"{_over(table, 'dose', 'direction', *apart)}. Each line is one direction."
     )
+    yield from each_group("dose", caption, frame, signs + apart, by_dose)
     if _is_scale(table, "layer"):
-        high, low = (pl.col(value).filter(pl.col("dose") == f(doses)).mean() for f in (max, min))
-        parts, cut = _first(_groups(frame, signs), _MOST_PANELS, "groups")
-        yield Chart(
-            "layers",
+        caption = (
             f"By layer: the mean {value} at dose {max(doses):g} minus that at {min(doses):g}"
-            f"{_over(table, 'dose', 'direction', 'layer')}. Each line is one direction.{cut}",
-            [panel(t, part, "layer", f"contrast of {value}", high - low) for t, part in parts],
+            f"{_over(table, 'dose', 'direction', 'layer')}. Each line is one direction."
         )
+        yield from each_group("layers", caption, frame, signs, by_layer)
+
+
+def _legible(series: list[Series]) -> list[Series]:
+    """Lines beyond those that a legend can tell apart are drawn in grey."""
+    named = list(dict.fromkeys(line.label for line in series if line.style == "line"))
+    for line in series:
+        if line.label in named[_MOST_LINES:]:
+            line.label, line.style = "others", "faint"
+    return series
 
 
 def _layer_curves(
     frame: pl.DataFrame, table: Table, value: str, readers: list[Pipeline]
 ) -> Iterator[Chart]:
-    by = _varying(table, "lens", "direction", "site")[:1]
+    by, column = _varying(table, "lens", "direction", "site")[:1], pl.col(value)
     ranks = value == "rank" and bool((frame[value] >= 1).all())
-    word, statistic = (
-        ("median", pl.col(value).median()) if ranks else ("mean", pl.col(value).mean())
-    )
-    parts, cut = _first(_groups(frame, _signs(table, readers)), _MOST_PANELS, "groups")
-    panels: list[Panel] = []
-    for title, part in parts:
-        lines, more = _first(_groups(part, by), _MOST_LINES, "lines")
-        series = [_line(n.partition(" ")[2], rows, "layer", statistic) for n, rows in lines]
-        panels.append(Curves("layer", f"{word} {value}", series, title, ranks))
-    caption = f"By layer: the {word} {value}{_over(table, 'layer', *by)}.{cut}{more}"
-    yield Chart("layers", caption, panels)
+    word, statistic = ("median", column.median()) if ranks else ("mean", column.mean())
+
+    def panel(title: str, rows: pl.DataFrame) -> Panel:
+        parts = rows.partition_by(by, maintain_order=True) if by else [rows]
+        series = [_line(level(p[by[0]][0]) if by else "", p, "layer", statistic) for p in parts]
+        return Curves("layer", f"{word} {value}", _legible(series), title, ranks)
+
+    caption = f"By layer: the {word} {value}{_over(table, 'layer', *by)}."
+    yield from each_group("layers", caption, frame, _signs(table, readers), panel)
 
 
 def _places(frame: pl.DataFrame, key: str) -> list[Any]:
+    """Numbers and prompts are sorted; rules, sites and markers keep the protocol's order."""
     levels = frame[key].unique(maintain_order=True)
-    return (levels.sort() if levels.dtype.is_numeric() else levels).to_list()
+    ordered = levels.dtype.is_numeric() or key in ("prompt", "donor")
+    return (levels.sort() if ordered else levels).to_list()
 
 
 def _cells(frame: pl.DataFrame, y: str, x: str, column: str, absent: Any = None) -> list[list[Any]]:
@@ -161,44 +154,40 @@ def _patching(frame: pl.DataFrame, table: Table) -> Iterator[Chart]:
     change = (pl.col("margin") - pl.col("clean_margin")).abs().mean()
     y, *rest = _varying(table, "head", "position", "site", "rule") or ["donor"]
     apart = [key for key in rest if key in ("site", "rule")]
-    parts, cut = _first(_groups(frame, apart), _MOST_PANELS, "groups")
-    panels: list[Panel] = []
-    for title, part in parts:
-        means = _means(part, [y, "layer"], change)
+
+    def panel(title: str, rows: pl.DataFrame) -> Panel:
+        means = _means(rows, [y, "layer"], change)
         columns = list(map(level, _places(means, "layer")))
-        rows = ["all" if place is None else level(place) for place in _places(means, y)]
+        names = ["no head" if place is None else level(place) for place in _places(means, y)]
         values = _cells(means, y, "layer", _MEAN)
-        panels.append(Grid("layer", y, columns, rows, values, "|change|", title=title))
-    over = _over(table, "layer", y, "donor", *apart)
-    yield Chart("patching", f"Patching: the mean absolute change in margin{over}.{cut}", panels)
+        return Grid("layer", y, columns, names, values, "|change in margin|", title=title)
+
+    caption = f"Patching: the mean absolute change in margin{_over(table, 'layer', y, *apart)}."
+    yield from each_group("patching", caption, frame, apart, panel)
 
 
 def _lens_grids(frame: pl.DataFrame) -> Iterator[Chart]:
     """The first prompt's last positions; or the first prompts, where each has one position."""
-    prompts, layers = frame["prompt"].unique(maintain_order=True), _places(frame, "layer")
+    prompts, layers = _places(frame, "prompt"), _places(frame, "layer")
     first = frame.filter(pl.col("prompt") == prompts[0])
     if len(positions := _places(first, "position")) > 1:
-        x, frame = "position", first.filter(pl.col("position").is_in(positions[-_MOST_TOKENS:]))
-        where = f"the prompt {prompts[0]}"
-        cut = f" The last {_MOST_TOKENS} of {len(positions):,} positions." * (
-            len(positions) > _MOST_TOKENS
-        )
+        x, frame, shown = "position", first, positions[-_MOST_TOKENS:]
+        where = f"the last {len(shown)} of {len(positions):,} positions of the prompt {prompts[0]}"
     else:
-        shown, cut = _first(prompts.to_list(), _MOST_TOKENS, "prompts")
-        x, frame, where = "prompt", frame.filter(pl.col("prompt").is_in(shown)), "each prompt"
+        x, shown = "prompt", prompts[:_MOST_TOKENS]
+        where = f"the first {len(shown)} of {len(prompts):,} prompts"
     kept = layers[:: -(-len(layers) // _MOST_LAYERS)]
-    cut += f" {len(kept)} of {len(layers)} layers, evenly spaced." * (len(kept) < len(layers))
-    frame = frame.filter(pl.col("layer").is_in(kept))
+    thinned = f" {len(kept)} of {len(layers)} layers are drawn." * (len(kept) < len(layers))
+    frame = frame.filter(pl.col("layer").is_in(kept), pl.col(x).is_in(shown))
+    if "lens.name" in frame.columns:  # One fit of each lens.
+        frame = frame.filter(pl.col("lens") == pl.col("lens").first().over("lens.name"))
     names = "position.token" if x == "position" and "position.token" in frame.columns else x
-    columns = [level(frame.filter(pl.col(x) == at)[names][0]) for at in _places(frame, x)]
-    family = "lens.name" if "lens.name" in frame.columns else "lens"
-    lenses = frame.group_by(family, maintain_order=True).agg(pl.col("lens").first().alias(_MEAN))
-    for number, lens in enumerate(itertools.islice(lenses[_MEAN], _MOST_PANELS), 1):
-        part = frame.filter(pl.col("lens") == lens)
-        values, texts = _cells(part, "layer", x, "logit"), _cells(part, "layer", x, "text", "")
-        rows = list(map(level, kept))
-        grid = Grid(
-            x, "layer", columns, rows[::-1], values[::-1], "logit", texts[::-1], level(lens)
-        )
-        caption = f"The top token through the lens {lens} at each layer, for {where}.{cut}"
-        yield Chart(f"tokens-{number}", caption, [grid])
+
+    def panel(title: str, rows: pl.DataFrame) -> Panel:
+        columns = [level(rows.filter(pl.col(x) == at)[names][0]) for at in _places(rows, x)]
+        values, texts = _cells(rows, "layer", x, "logit"), _cells(rows, "layer", x, "text", "")
+        downwards = list(map(level, _places(rows, "layer")))[::-1]
+        return Grid(x, "layer", columns, downwards, values[::-1], "logit", texts[::-1], title)
+
+    caption = f"The top token at each layer, for {where}.{thinned}"
+    yield from each_group("tokens", caption, frame, ["lens"], panel)

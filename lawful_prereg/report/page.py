@@ -1,16 +1,17 @@
 """The report: one page, and the figures and tables that go beside it."""
 
 import base64
-import functools
 from typing import Any
 
+from lawful_prereg.endpoints.analysis import loader
 from lawful_prereg.endpoints.outputs import FIGURES, PAGE
 from lawful_prereg.endpoints.verdicts import Json
 from lawful_prereg.report import sentences
 from lawful_prereg.report.charts import Chart
 from lawful_prereg.report.circuit_charts import circuit_charts
+from lawful_prereg.report.display_charts import endpoint_charts
 from lawful_prereg.report.drawing import draw
-from lawful_prereg.report.endpoint_charts import endpoint_chart, selection_chart
+from lawful_prereg.report.endpoint_charts import selection_chart
 from lawful_prereg.report.markup import render
 from lawful_prereg.report.measurement_charts import measurement_charts
 from lawful_prereg.report.tables import by_role, endpoint_frame, endpoint_latex
@@ -35,7 +36,13 @@ def build_report(history: History, results: Json, audit: Json) -> dict[str, byte
         return {"caption": chart.caption, "stem": stem, "inches": drawn.inches, "svg": svg}
 
     lock, locks = history.governing, [*history.locks, history.governing]
-    defined = {endpoint.id: endpoint for each in locks for endpoint in each.endpoints.items}
+    defined = {e.id: (k, e) for k in locks for e in k.endpoints.items}
+    loaders = {k.version: loader(history, k) for k in locks}
+    endpoints = [
+        (own, endpoint, result, endpoint_charts(own, endpoint, result, loaders[own.version]))
+        for name, result in by_role(results["endpoints"])
+        for own, endpoint in [defined[name]]
+    ]
     sealed = {n: k for k in locks for n in k.tables if history.progress(n, k).sealed}
     page = render(
         "page.html.j2",
@@ -44,11 +51,10 @@ def build_report(history: History, results: Json, audit: Json) -> dict[str, byte
         lock=lock,
         locks=history.locks,
         reason=_reason(lock, results),
-        endpoints=[(defined[name], result) for name, result in by_role(results["endpoints"])],
+        endpoints=endpoints,
         measurements=[_measurement(history, k, name, results) for name, k in sealed.items()],
         figure=figure,
         sentences=sentences,
-        endpoint_chart=endpoint_chart,
         selection_chart=selection_chart,
     )
     return files | {PAGE: page.encode()}
@@ -56,7 +62,7 @@ def build_report(history: History, results: Json, audit: Json) -> dict[str, byte
 
 def _measurement(history: History, lock: Lock, name: str, results: Json) -> dict[str, Any]:
     circuit = results.get("circuits", {}).get(name)
-    load = functools.cache(lambda: Records(history, name, lock).read())
+    load = Records(history, name, lock).read
     return {
         "name": name,
         "lock": lock,

@@ -1,0 +1,164 @@
+"""What the figures show, against brute force and the plain rows."""
+
+from itertools import permutations, product
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+from endpoints.kit import GREATER, analyse, endpoint, groups, step, table
+from scipy import stats
+
+from lawful_prereg.endpoints.analysis import build_results, loader
+from lawful_prereg.report.charts import Chart, Strip, Strips
+from lawful_prereg.report.display_charts import endpoint_charts
+from lawful_prereg.report.drawing import draw
+from lawful_prereg.report.endpoint_charts import endpoint_chart, null_sd
+from lawful_prereg.report.measurement_charts import measurement_charts
+from lawful_prereg.seal.history import History
+from lawful_prereg.seal.layout import StudyPaths
+from lawful_prereg.spec.base import parse
+from lawful_prereg.spec.endpoints import Endpoint
+
+VALUES, SIDES = np.array([0.5, -1, 2, 2, 7, 0.1]), np.array([1, 0, 0, 1, 0, 0])
+UNITS = pl.DataFrame(
+    {"u": range(6), "u.side": SIDES, "u.site": [0, 0, 0, 1, 1, 2], "value": VALUES}
+)
+PERMUTED = {"method": "permutation", "relabel": "side", "alternative": "greater"}
+
+
+def defined(**fields):
+    return parse(Endpoint, endpoint(**fields), "test")
+
+
+def panels_of(workspace, measurement, study="s"):
+    lock = History(StudyPaths(workspace.root, study)).lock
+    rows = workspace.rows(study, measurement)
+    charts = measurement_charts(lock, measurement, lambda: rows)
+    return rows, {chart.name.split(".", 2)[2]: chart.panels[0] for chart in charts}
+
+
+def display(workspace, name):
+    history = History(StudyPaths(workspace.root, "s"))
+    (own,) = (e for e in history.lock.endpoints.items if e.id == name)
+    result = build_results(history)["endpoints"][name]
+    charts = endpoint_charts(history.lock, own, result, loader(history, history.lock))
+    return result, charts[-1].panels[0]
+
+
+@pytest.mark.parametrize("cluster", [None, "site"])
+def test_the_spread_of_a_sign_flip_is_that_of_all_signings(cluster):
+    values = np.array([0.5, 4.5, 0.1]) if cluster else VALUES
+    null = [np.mean(values * signs) for signs in product((-1, 1), repeat=len(values))]
+    assert null_sd(defined(test=GREATER, cluster=cluster), UNITS) == pytest.approx(np.std(null))
+
+
+@pytest.mark.parametrize(
+    ("statistic", "oracle"),
+    [
+        (groups("difference", "side"), lambda s: VALUES[s == 1].mean() - VALUES[s == 0].mean()),
+        (groups("auc", "side"), lambda s: stats.rankdata(VALUES)[s == 1].sum() / 8),
+        ({"method": "spearman", "column": "side"}, lambda s: stats.spearmanr(VALUES, s)[0]),
+    ],
+)
+def test_the_spread_of_a_permutation_is_that_of_all_relabellings(statistic, oracle):
+    null = [oracle(np.array(sides)) for sides in set(permutations(SIDES))]
+    found = null_sd(defined(statistic=statistic, test=PERMUTED), UNITS)
+    assert found == pytest.approx(np.std(null))
+    assert not null_sd(defined(statistic=statistic, test=PERMUTED | {"within": ["site"]}), UNITS)
+
+
+def test_every_statistic_and_test_has_a_chart_of_its_own_numbers():
+    root = Path(__file__).parents[1] / "golden/workspace"
+    history = History(StudyPaths(root, "golden"))
+    results = build_results(history)["endpoints"]
+    for own in history.lock.endpoints.items:
+        result = results[own.id]
+        last = endpoint_chart(own, result).panels[-1]
+        if own.over:
+            assert last.series[0].y == [point["estimate"] for point in result["curve"]]
+            continue
+        rows = {row.style: row for row in last.rows}
+        assert rows["estimate"].values == [result["estimate"]]
+        assert rows["estimate"].span == (own.interval and (result["lower"], result["upper"]))
+        assert not own.test or rows["null"].values == [result["null_mean"]]
+        if "units" in rows:
+            drawn = [value for row in last.rows if row.style == "units" for value in row.values]
+            assert sorted(drawn) == sorted(result["unit_values"]["value"])
+
+
+def test_unbounded_intervals_and_many_units_are_drawn():
+    rows = [
+        Strip("units", np.linspace(0, 1, 50_000).tolist()),
+        Strip("mean", [0.5], "estimate", (-np.inf, np.inf)),
+    ]
+    assert len(draw(Chart("many", "", [Strips("value", rows)])).svg) < 200_000
+
+
+def test_dose_response(measured):
+    rows, panels = panels_of(measured, "steering")
+    margins = rows["margin"].to_numpy().reshape(9, 2, 20, 3).mean(axis=0)
+    lines = panels["dose.2"].series
+    assert [(s.label, s.style) for s in lines] == [
+        ("own", "line"),
+        *[("random (19)", "faint")] * 19,
+    ]
+    assert np.allclose([line.y for line in lines], margins[1] - margins[1, :, 1:2])
+    contrasts = [line.y for line in panels["layers"].series]
+    assert np.allclose(contrasts, (margins[..., 2] - margins[..., 0]).T)
+
+
+def test_prompts_of_opposite_sign_do_not_cancel(workspace):
+    labels = {"prompt": lambda p: {"sign": 1 - 2 * (p % 2)}}
+    design = table(prompt=4, direction=["own"], dose=[0, 1], labels=labels)
+    signed = endpoint(step("multiply", column="sign"), step("mean", "prompt"), unit="prompt")
+    analyse(workspace, design, [signed], y=[0, 2, 0, -2, 0, 4, 0, -4.0])
+    panels = panels_of(workspace, "d", "t")[1].values()
+    assert {p.title: p.series[0].y for p in panels} == {"sign 1": [0, 3], "sign -1": [0, -3]}
+
+
+def test_patching(measured):
+    rows, panels = panels_of(measured, "heads")
+    changes = (rows["margin"] - rows["clean_margin"]).to_numpy().reshape(9, 2, -1)
+    assert np.allclose(panels["patching"].values, np.abs(changes).mean(axis=0).T)
+
+
+def test_layer_curves(measured):
+    rows, panels = panels_of(measured, "terms")
+    medians = np.median(rows["rank"].to_numpy().reshape(-1, 2), axis=0)
+    assert panels["layers"].series[0].y == medians.tolist()
+
+
+def test_lens_grids(measured):
+    rows, panels = panels_of(measured, "tokens")
+    (grid,) = panels.values()
+    top = rows.filter(prompt="a-cup", rank=1, layer=2)
+    assert (grid.rows, grid.columns) == (["2", "1"], top["position.token"].to_list())
+    assert grid.texts[0] == top["text"].to_list()
+
+
+def test_the_graph_joins_each_prompt_to_its_nearest(measured):
+    states = measured.rows("s", "states").sort("prompt")["state"].to_numpy()
+    unit = states / np.linalg.norm(states, axis=1, keepdims=True)
+    nearest = (unit @ unit.T - 2 * np.eye(9)).argmax(axis=1)
+    series = display(measured, "graph")[1].series
+    nodes = [xy for s in series if s.style == "points" for xy in zip(s.x, s.y, strict=True)]
+    lines = [xy for s in series if s.style != "points" for xy in zip(s.x, s.y, strict=True)]
+    ends = [nodes.index(xy) for xy in lines if xy[1] is not None]
+    assert dict(zip(ends[::2], ends[1::2], strict=True)) == dict(enumerate(nearest))
+
+
+def test_the_map_is_the_first_two_components(measured):
+    states = measured.rows("s", "states").sort("prompt")["state"].to_numpy()
+    left, sizes, _ = np.linalg.svd(states - states.mean(axis=0), full_matrices=False)
+    series = display(measured, "map")[1].series
+    assert [s.label for s in series] == ["a", "b", "c"]
+    drawn = np.hstack([[s.x, s.y] for s in series]).T
+    assert np.allclose(np.abs(drawn), np.abs(left * sizes)[:, :2], atol=1e-4)
+
+
+def test_streams_hold_the_words_of_the_results(measured):
+    result, stream = display(measured, "words")
+    bands = list(zip(stream.names, stream.weights, strict=True))
+    spelt = [", ".join(f"{word} {weights[at]:.4g}" for word, weights in bands) for at in (0, 1)]
+    assert bands and spelt == result["unit_values"]["words"]

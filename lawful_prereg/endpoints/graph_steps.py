@@ -68,7 +68,9 @@ def split(sheet: Sheet, step: array_steps.Split, context: Context) -> Sheet:
         weights = edges.matrices(np.abs(values) if context.simulation else values)
         sides = [graphs.fiedler_sides(w[:n, :n]) for w, n in zip(weights, sizes, strict=True)]
         keys = [*columns, edges.key]
-        return context.collapse(sheet, keys, edges.sources, np.concatenate(sides).astype(float))
+        return context.collapse(
+            sheet, keys, edges.sources, np.concatenate(sides).astype(np.float64)
+        )
     small = (sizes > 2) & (sizes <= MOST_SPLIT)
     require(sheet, columns, ids, small, f"must have from 3 to {MOST_SPLIT} nodes")
     weights, counts, best = edges.matrices(values), edges.matrices(np.ones(len(ids))), sizes * 0.0

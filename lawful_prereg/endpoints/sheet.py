@@ -88,7 +88,7 @@ class Sheet:
 
     def with_vectors(self, store: Floats, places: Ints | None = None) -> "Sheet":
         places = np.arange(len(store)) if places is None else places
-        self._require_finite(np.isfinite(store).all(axis=1)[places])
+        self._require_finite(np.asarray(np.isfinite(store).all(axis=1))[places])
         frame = self.frame.with_columns(pl.Series(self.fresh(VALUE), places[:, None]))
         return replace(self, frame=frame, store=store)
 
@@ -164,7 +164,7 @@ def group_ids(frame: pl.DataFrame, columns: Iterable[str]) -> Ints:
     columns = list(columns)
     if columns[:1] == [DRAW] and (size := copied_rows(frame.select(columns))):
         own = group_ids(frame.head(size), columns[1:])
-        return (np.arange(len(frame) // size)[:, None] * (own.max() + 1) + own).ravel()
+        return np.ravel(np.arange(len(frame) // size)[:, None] * (int(own.max()) + 1) + own)
     ids = np.zeros(len(frame), dtype=np.int64)
     for column in columns:
         more = codes(frame[column])

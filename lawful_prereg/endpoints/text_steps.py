@@ -11,6 +11,7 @@ from lawful_prereg.spec import array_steps
 from lawful_prereg.stats.arrays import Floats
 
 MAX_NUMBERS = 1 << 28
+_RUNS = {"word_tfidf": (1, 2), "character_tfidf": (3, 5)}
 
 
 def text_vectors(sheet: Sheet, step: array_steps.TextVectors, context: Context) -> Sheet:
@@ -33,12 +34,12 @@ def _features(
 ) -> Floats:
     from sklearn.feature_extraction.text import CountVectorizer, TfidfTransformer
 
-    words = {"token_pattern": rf"(?u)\b\w{{{step.min_length},}}\b"}
     counter = CountVectorizer(
-        **{
-            "word_tfidf": words | {"ngram_range": (1, 2)},
-            "character_tfidf": {"analyzer": "char_wb", "ngram_range": (3, 5)},
-        }.get(step.features, words)
+        analyzer="char_wb" if step.features == "character_tfidf" else "word",
+        ngram_range=_RUNS.get(step.features, (1, 1)),
+        token_pattern=None
+        if step.features == "character_tfidf"
+        else rf"\b\w{{{step.min_length},}}\b",
     )
     try:
         fitted = counter.fit_transform(training)

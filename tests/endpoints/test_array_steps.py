@@ -4,6 +4,7 @@ import importlib.util
 from itertools import combinations
 
 import numpy as np
+import polars as pl
 import pytest
 from endpoints.kit import endpoint, step
 from endpoints.states import Data, normal, prompts
@@ -16,6 +17,8 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import LeaveOneGroupOut, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler, normalize
+from studies import finish, steering_study
+from threadpoolctl import threadpool_limits
 
 from lawful_prereg.errors import InvalidInput
 from lawful_prereg.report.sentences import describe_pipeline
@@ -216,6 +219,24 @@ def test_umap_keeps_clusters_apart_or_says_what_to_install():
             data.sheet(step("umap", ""))
 
 
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [centroid()],
+        [probe("logistic")],
+        [step("center", ""), step("cosine", ""), step("auc", "prompt", match=SAME)],
+        [step("pca", ""), step("coordinates")],
+    ],
+)
+def test_neither_row_order_nor_threads_matter(steps):
+    data, results = labelled(normal(64, 300)), []
+    for threads in (1, 2):
+        with threadpool_limits(threads):
+            results.append(data.sheet(*steps).frame.sort("prompt", maintain_order=True)["value"])
+        data.frames["d"] = data.frames["d"].sample(fraction=1, shuffle=True, seed=0)
+    assert results[0].to_list() == pytest.approx(results[1].to_list(), abs=1e-9)
+
+
 PERMUTED = {"method": "permutation", "relabel": "label", "alternative": "greater"}
 SHUFFLED = {"method": "shuffle", "before": "neerest", "alternative": "greater"}
 
@@ -243,6 +264,16 @@ SHUFFLED = {"method": "shuffle", "before": "neerest", "alternative": "greater"}
 def test_the_rehearsal_refuses(steps, fields, message):
     with pytest.raises(InvalidInput, match=message):
         labelled(normal(8, 3)).points(endpoint(*steps, **ACCURACY | fields))
+
+
+def test_half_precision_records_reach_the_steps(workspace, model):
+    capture = {"id": "d", "kind": "capture", "layers": "middle", "store": "float16"}
+    given = endpoint(step("cosine", ""), value="state", unit=["prompt", "other"])
+    study = steering_study(workspace, model, measurements=[capture], endpoints=[given])
+    found = finish(workspace, study)["endpoints"]["e"]["unit_values"]["value"]
+    rows = pl.read_parquet(workspace.root / "records/s/d/*/*.parquet").sort("prompt")
+    states = np.array(rows["state"].to_list())
+    assert found == pytest.approx((1 - cdist(states, states, "cosine"))[~np.eye(12, dtype=bool)])
 
 
 def test_a_pipeline_names_and_describes_all_that_it_reads():

@@ -8,7 +8,7 @@ import polars as pl
 
 from lawful_prereg.report.text import level
 
-MOST_GROUPS = 6
+_MOST_GROUPS = 6
 Numbers = Sequence[float | None]
 Span = tuple[float, float]
 """An infinite end runs to the edge of the panel."""
@@ -101,9 +101,9 @@ def each_group(
     if not by:
         return [Chart(name, caption, [panel("", frame)])]
     groups, charts = list(frame.group_by(by, maintain_order=True)), []
-    if len(groups) > MOST_GROUPS:
-        caption += f" The first {MOST_GROUPS} of {len(groups):,} groups are drawn."
-    for number, (levels, rows) in enumerate(groups[:MOST_GROUPS], 1):
+    if len(groups) > _MOST_GROUPS:
+        caption += f" The first {_MOST_GROUPS} of {len(groups):,} groups are drawn."
+    for number, (levels, rows) in enumerate(groups[:_MOST_GROUPS], 1):
         named = zip(by, levels, strict=True)
         title = ", ".join(f"{column.rpartition('.')[2]} {level(at)}" for column, at in named)
         charts.append(Chart(f"{name}.{number}", caption, [panel(title, rows)]))

@@ -8,11 +8,25 @@ from lawful_prereg.report.charts import Chart, Curves, Grid, Series, Strip, Stri
 from lawful_prereg.report.text import level
 
 
-def circuit_charts(name: str, found: Json) -> list[Chart]:
-    return [
+def circuit_charts(name: str, found: Json, components: list[str]) -> list[Chart]:
+    rows = found["pooled"]
+    charts = [
         Chart(f"measurement.{name}.{c.name}", f"{c.caption} Test recordings, pooled.", c.panels)
-        for c in _charts(found["pooled"])
+        for c in _charts(rows)
     ]
+    if (search := found.get("search")) and search["circuits"]:
+        caption = "The circuit that the search recordings gave at each tau."
+        charts.insert(
+            0, Chart(f"measurement.{name}.circuit", caption, [_members(search, components)])
+        )
+    return charts
+
+
+def _members(search: Json, names: list[str]) -> Grid:
+    circuits = [circuit["components"] for circuit in search["circuits"]]
+    values = [[int(name in circuit) for circuit in circuits] for name in names]
+    taus = [level(circuit["tau"]) for circuit in search["circuits"]]
+    return Grid("tau", "component", taus, names, values, "")
 
 
 def _charts(rows: list[Json]) -> Iterator[Chart]:
@@ -28,7 +42,7 @@ def _charts(rows: list[Json]) -> Iterator[Chart]:
         caption = "The slope of the response against alpha, beside the law's."
         yield Chart("slopes", caption, [Curves("alpha", "slope", series)])
     if defined("delta_suf"):
-        yield from _by_tau([row for row in rows if row["delta_suf"] is not None])
+        yield _by_tau([row for row in rows if row["delta_suf"] is not None])
     if parts := defined("delta_qk", "delta_val", "delta_both"):
         values = [[row[part] for part in parts] for row in rows]
         grid = Grid("patched", "head", parts, _marked(rows, "head"), values, "score lost")
@@ -45,16 +59,12 @@ def _marked(rows: list[Json], key: str) -> list[str]:
     return [f"{'★ ' * bool(row['in_circuit'])}{row[key]}" for row in rows]
 
 
-def _by_tau(rows: list[Json]) -> Iterator[Chart]:
-    taus, members = [row["tau"] for row in rows], [row["components"].split() for row in rows]
-    if names := sorted({name for each in members for name in each}):
-        values = [[1 if name in each else None for each in members] for name in names]
-        grid = Grid("tau", "component", list(map(level, taus)), names, values, "")
-        yield Chart("circuit", "The components of the circuit at each tau.", [grid])
+def _by_tau(rows: list[Json]) -> Chart:
+    taus = [row["tau"] for row in rows]
     series = [
         Series(name, taus, [row[name] for row in rows])
         for name in ("delta_suf", "delta_nec", "random_suf", "random_nec")
     ]
     series.append(Series("m0", taus, [row["m0"] for row in rows], "reference"))
     caption = "Sufficiency and necessity by tau, against sources from other recordings."
-    yield Chart("scores", caption, [Curves("tau", "score lost", series)])
+    return Chart("scores", caption, [Curves("tau", "score lost", series)])

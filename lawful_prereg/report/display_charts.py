@@ -125,7 +125,8 @@ def _graph(
 
 def _rings(nodes: list[str], classes: dict[str, str]) -> dict[str, tuple[float, float]]:
     """A small ring for each class, on a large one. No place depends on the data."""
-    names, places = sorted({classes.get(node, "") for node in nodes}), {}
+    names = sorted({classes.get(node, "") for node in nodes})
+    places: dict[str, tuple[float, float]] = {}
     radius = 0.7 * math.sin(math.pi / max(len(names), 2))
     for number, name in enumerate(names):
         own = [node for node in nodes if classes.get(node, "") == name]

@@ -48,6 +48,8 @@ _STYLE: dict[str, Any] = {
     "axes.formatter.useoffset": False,
     "legend.frameon": False,
     "legend.columnspacing": 1.2,
+    "legend.handlelength": 1.6,
+    "legend.handletextpad": 0.5,
     "lines.linewidth": 1.5,
     "lines.markersize": 3.5,
 }
@@ -116,9 +118,9 @@ def _cut(text: str, most: int = 26) -> str:
 
 
 def _figure(panels: list[Panel]) -> Figure:
-    widths, heights = zip(*map(_size, panels), strict=True)
+    inches, heights = zip(*map(_size, panels), strict=True)
     legends = [len({s.label for s in p.series}) for p in panels if isinstance(p, Curves)]
-    figure = Figure(figsize=(max(widths), sum(heights) + 0.09 * max(legends, default=0)))
+    figure = Figure(figsize=(max(inches), sum(heights) + 0.09 * max(legends, default=0)))
     ratios = [height - 0.45 for height in heights]
     grid = figure.subplots(len(panels), squeeze=False, height_ratios=ratios)[:, 0]
     legend: dict[str, Any] = {}
@@ -136,7 +138,8 @@ def _figure(panels: list[Panel]) -> Figure:
         axes.set_ylabel(textwrap.fill(_cut(getattr(panel, "y", ""), 54), 30))
         axes.set_title(_cut(getattr(panel, "title", ""), 50), y=1)
     if legend := {_cut(label): line for label, line in legend.items() if label}:
-        columns = min(4, 60 // (7 + max(map(len, legend))))
+        widths = [6 + len(label) for label in legend]
+        columns = len(legend) if sum(widths) <= 62 else 62 // max(widths)
         figure.legend(legend.values(), legend, loc="outside lower center", ncols=columns)
     ConstrainedLayoutEngine().execute(figure)  # Once, rather than twice for each file.
     return figure
@@ -199,7 +202,7 @@ def _curves(axes: Axes, panel: Curves, legend: dict[str, Any]) -> None:
     if panel.ranks:
         axes.set_yscale("log")
         axes.yaxis.set(major_formatter="{x:,.0f}", minor_locator=ticker.NullLocator())
-        axes.set_ylim(max(axes.get_ylim()[1], 11), 0.8)
+        axes.set_ylim(max(1.5 * axes.get_ylim()[1], 11), 0.8)
     axes.autoscale_view()
     axes.set_ylim(limits := axes.get_ylim())
     for own, colour, null in spans:
@@ -214,8 +217,12 @@ def _curves(axes: Axes, panel: Curves, legend: dict[str, Any]) -> None:
         _ticks(axes.xaxis, list(map(level, xs)), 3.8)
         axes.set_xlim(-0.5, len(xs) - 0.5)
     else:
-        whole = all(x == round(x) for x in xs)
-        axes.xaxis.set_major_locator(ticker.MaxNLocator(7, steps=[1, 2, 5, 10], integer=whole))
+        _number_ticks(axes, xs)
+
+
+def _number_ticks(axes: Axes, xs: Sequence[float]) -> None:
+    whole = all(x == round(x) for x in xs)
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(7, steps=[1, 2, 5, 10], integer=whole))
 
 
 def _strips(axes: Axes, panel: Strips) -> None:
@@ -239,9 +246,9 @@ def _strips(axes: Axes, panel: Strips) -> None:
     axes.set(xlim=(limits := axes.get_xlim()), ylim=(rooms.sum(), 0))
     for row, middle in zip(panel.rows, middles, strict=True):
         if row.span:
-            look = {"linewidth": 7, "alpha": 0.3} if row.style == "null" else {"linewidth": 1.8}
-            colour = looks[row.style]["color"]
-            axes.hlines(middle, *_clipped(row.span, limits), color=colour, **look)
+            width, alpha = (7, 0.3) if row.style == "null" else (1.8, 1)
+            low, high = _clipped(row.span, limits)
+            axes.hlines(middle, low, high, looks[row.style]["color"], linewidth=width, alpha=alpha)
     axes.set_yticks(middles, [_cut(row.label) for row in panel.rows])
     axes.xaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
     axes.grid(axis="y", color=_GREY, alpha=0.2, linewidth=0.5)
@@ -251,11 +258,17 @@ def _strips(axes: Axes, panel: Strips) -> None:
 
 def _stream(axes: Axes, panel: Stream) -> None:
     if panel.names:
-        look = {"colors": _COLOURS, "edgecolor": "white", "linewidth": 0.4, "alpha": 0.9}
-        bands = axes.stackplot(panel.at, panel.weights, baseline="sym", **look)  # type: ignore[arg-type]
+        look: dict[str, Any] = {
+            "colors": _COLOURS,
+            "edgecolor": "white",
+            "linewidth": 0.4,
+            "alpha": 0.9,
+        }
+        bands = axes.stackplot(panel.at, panel.weights, baseline="sym", **look)
         names = [_cut(name, 16) for name in reversed(panel.names)]
         axes.legend(bands[::-1], names, loc="center left", bbox_to_anchor=(1, 0.5), handlelength=1)
     axes.set(yticks=[], xmargin=0)
+    _number_ticks(axes, panel.at)
     axes.spines["left"].set_visible(False)
 
 
@@ -283,5 +296,9 @@ def _grid(axes: Axes, panel: Grid) -> None:
         axes.text(column, row, text, c=colour, size=7.5, ha="center", va="center", in_layout=False)
     _ticks(axes.xaxis, panel.columns, _size(panel)[0] - 1.7)
     _ticks(axes.yaxis, panel.rows)
+    if max(values.shape) <= _MOST_TICKS:
+        rows, columns = (np.arange(count - 1) + 0.5 for count in values.shape)
+        axes.hlines(rows, *axes.get_xlim(), color="white", linewidth=1)
+        axes.vlines(columns, *axes.get_ylim(), color="white", linewidth=1)
     axes.spines[:].set_visible(False)
     axes.tick_params(length=0)

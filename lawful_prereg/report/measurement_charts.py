@@ -1,17 +1,19 @@
 """Figures of a measurement's rows, chosen by the keys and columns of its table."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import polars as pl
 
 from lawful_prereg.endpoints.sheet import meanings
-from lawful_prereg.report.charts import MOST_GROUPS, Chart, Curves, Grid, Panel, Series, each_group
+from lawful_prereg.report.charts import Chart, Curves, Grid, Panel, Series, each_group
 from lawful_prereg.report.text import level
 from lawful_prereg.spec.lock import Lock, Table
 from lawful_prereg.spec.steps import Multiply, Pipeline
 
 _MOST_LINES, _MOST_TOKENS, _MOST_LAYERS = 10, 10, 16
+_MOST_APART = 3
+"""With more layers than this, one dose response pools them."""
 _CONTROLS = 6
 """So many directions with one label are drawn in grey."""
 _MEAN = "\0mean"
@@ -60,7 +62,7 @@ def _over(table: Table, *shown: str) -> str:
     return f" over {' and '.join(counts)}" if counts else ""
 
 
-def _signs(table: Table, readers: list[Pipeline]) -> list[str]:
+def _signs(table: Table, readers: Sequence[Pipeline]) -> list[str]:
     """The label by which an endpoint turns values round. A mean across it would cancel."""
     steps = [step for pipeline in readers for step in pipeline.steps if isinstance(step, Multiply)]
     found = [column for step in steps for column in meanings(step.column, table.planned)]
@@ -68,9 +70,10 @@ def _signs(table: Table, readers: list[Pipeline]) -> list[str]:
 
 
 def _dose_response(
-    frame: pl.DataFrame, table: Table, value: str, readers: list[Pipeline]
+    frame: pl.DataFrame, table: Table, value: str, readers: Sequence[Pipeline]
 ) -> Iterator[Chart]:
-    labels = [c for c in table.planned if c.startswith("direction.") and frame[c].n_unique() > 1]
+    named = [c for c in table.planned if c.startswith("direction.") and frame[c].dtype == pl.String]
+    labels = [c for c in named if frame[c].n_unique() > 1]
     label = min(
         labels, key=lambda c: (frame[c].has_nulls(), frame[c].n_unique()), default="direction"
     )
@@ -95,9 +98,7 @@ def _dose_response(
     doses, signs, column = table.levels("dose"), _signs(table, readers), pl.col(value)
     base, rest = min(doses, key=abs), [key for key in table.keys if key != "dose"]
     frame = frame.with_columns(column - column.filter(pl.col("dose") == base).mean().over(rest))
-    apart = _varying(table, "layer")
-    if apart and frame.n_unique(signs + apart) > MOST_GROUPS:
-        apart = []
+    apart = _varying(table, "layer") if len(table.levels("layer")) <= _MOST_APART else []
     caption = (
         f"Dose response: the mean change in {value} from dose {base:g}"
         f"{_over(table, 'dose', 'direction', *apart)}. Each line is one direction."
@@ -121,7 +122,7 @@ def _legible(series: list[Series]) -> list[Series]:
 
 
 def _layer_curves(
-    frame: pl.DataFrame, table: Table, value: str, readers: list[Pipeline]
+    frame: pl.DataFrame, table: Table, value: str, readers: Sequence[Pipeline]
 ) -> Iterator[Chart]:
     by, column = _varying(table, "lens", "direction", "site")[:1], pl.col(value)
     ranks = value == "rank" and bool((frame[value] >= 1).all())
@@ -181,6 +182,8 @@ def _lens_grids(frame: pl.DataFrame) -> Iterator[Chart]:
     frame = frame.filter(pl.col("layer").is_in(kept), pl.col(x).is_in(shown))
     if "lens.name" in frame.columns:  # One fit of each lens.
         frame = frame.filter(pl.col("lens") == pl.col("lens").first().over("lens.name"))
+    tokens = pl.col({"text", "position.token"} & {*frame.columns}).cast(pl.String)
+    frame = frame.with_columns(tokens.str.replace_all(" ", "␣"))
     names = "position.token" if x == "position" and "position.token" in frame.columns else x
 
     def panel(title: str, rows: pl.DataFrame) -> Panel:

@@ -62,15 +62,11 @@ def build_report(history: History, results: Json, audit: Json) -> dict[str, byte
 
 def _measurement(history: History, lock: Lock, name: str, results: Json) -> dict[str, Any]:
     circuit = results.get("circuits", {}).get(name)
-    load = Records(history, name, lock).read
-    return {
-        "name": name,
-        "lock": lock,
-        "charts": circuit_charts(name, circuit)
-        if circuit
-        else measurement_charts(lock, name, load),
-        "refusal": circuit and circuit["refusal"],
-    }
+    if circuit:
+        charts = circuit_charts(name, circuit, getattr(lock.protocol.model, "components", []))
+    else:
+        charts = measurement_charts(lock, name, Records(history, name, lock).read)
+    return {"name": name, "lock": lock, "charts": charts, "circuit": circuit}
 
 
 def _reason(lock: Lock, results: Json) -> str:
@@ -82,6 +78,7 @@ def _reason(lock: Lock, results: Json) -> str:
         if ruled:
             parts.append(f"{len(ruled) - len(missed)} of {counted(len(ruled), noun)} passed")
             parts[-1] += f" (not {', '.join(missed)})" * bool(missed)
+            parts += ["That voids the study"] * (role == "validity" and bool(missed))
     if results["verdict"] == "descriptive":
         parts.append("The study has no primary endpoint, or one without a rule")
     return " ".join(f"{part}." for part in parts)

@@ -8,10 +8,11 @@ import polars as pl
 from lawful_prereg.endpoints.verdicts import Json
 from lawful_prereg.report.charts import Span
 from lawful_prereg.report.text import latex, level, number
+from lawful_prereg.spec.prompts import as_text
 
 _ROLES = ("primary", "validity", "secondary", "exploratory")
 _SCHEMA = pl.Schema(
-    {"endpoint": pl.String(), "role": pl.String(), "at": pl.String()}
+    {"endpoint": pl.String(), "role": pl.String(), "at": pl.String(), "best": pl.Boolean()}
     | dict.fromkeys(("estimate", "lower", "upper", "p", "p_adjusted", "null_mean"), pl.Float64())
     | {"units": pl.Int64(), "clusters": pl.Int64(), "degenerate": pl.Boolean()}
     | dict.fromkeys(("verdict", "evidence", "waivers", "error"), pl.String())
@@ -55,7 +56,11 @@ def waiver_text(waiver: Json) -> str:
 def endpoint_frame(results: Json) -> pl.DataFrame:
     """A row for each endpoint, and after it one for each point of its curve."""
     waivers = "; ".join(map(waiver_text, results["waivers"])) or None
-    return pl.DataFrame([row | {"waivers": waivers} for row in _rows(results)], schema=_SCHEMA)
+    rows = [row | {"waivers": waivers} for row in _rows(results)]
+    if all(type(row.get("at", 0)) in (int, float) for row in rows):
+        return pl.DataFrame(rows, schema=_SCHEMA | {"at": pl.Float64()})
+    spelt = [row | {"at": as_text(row["at"])} if "at" in row else row for row in rows]
+    return pl.DataFrame(spelt, schema=_SCHEMA)
 
 
 def endpoint_latex(results: Json) -> str:
@@ -63,7 +68,8 @@ def endpoint_latex(results: Json) -> str:
     head = ["Endpoint", "Role", "Estimate", "Interval", "p", "Units", "Verdict", "Evidence"]
     body = []
     for row in _rows(results):
-        name = row["endpoint"] + (f" at {row['at']}" if "at" in row else "")
+        name = row["endpoint"] + (f" at {level(row['at'])}" if "at" in row else "")
+        name += " (best)" * ("best" in row)
         name += f" (version {row['amendment']})" if "amendment" in row else ""
         body.append([name, row["role"], *cells(row), row["verdict"], row["evidence"]])
     kind = "confirmatory" if results["confirmatory"] else "not confirmatory"
@@ -86,6 +92,6 @@ def _rows(results: Json) -> Iterator[Json]:
     ]
     for named, result in listed:
         named |= {"role": result["role"], "evidence": result["evidence"]}
-        best = {"at": f"{level(result['best'])} (best)"} if "best" in result else {}
+        best = {"at": result["best"], "best": True} if "best" in result else {}
         yield named | {key: result[key] for key in _SCHEMA if key in result} | best
-        yield from (named | point | {"at": level(point["at"])} for point in result.get("curve", []))
+        yield from (named | point for point in result.get("curve", []))

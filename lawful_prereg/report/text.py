@@ -16,7 +16,6 @@ _LATEX = str.maketrans(
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
         "`": r"\textasciigrave{}",
-        "-": "-{}",
         "−": "$-$",
         "∞": r"$\infty$",
         "\n": " ",
@@ -30,7 +29,7 @@ def visible(text: str) -> str:
 
 
 def latex(text: str) -> str:
-    return visible(text).translate(_LATEX)
+    return re.sub("-(?=-)", "-{}", visible(text).translate(_LATEX))
 
 
 def number(value: float | None) -> str:

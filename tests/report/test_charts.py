@@ -133,6 +133,7 @@ def test_lens_grids(measured):
     rows, panels = panels_of(measured, "tokens")
     (grid,) = panels.values()
     top = rows.filter(prompt="a-cup", rank=1, layer=2)
+    top = top.select(pl.col("text", "position.token").str.replace_all(" ", "␣"))
     assert (grid.rows, grid.columns) == (["2", "1"], top["position.token"].to_list())
     assert grid.texts[0] == top["text"].to_list()
 
@@ -162,3 +163,16 @@ def test_streams_hold_the_words_of_the_results(measured):
     bands = list(zip(stream.names, stream.weights, strict=True))
     spelt = [", ".join(f"{word} {weights[at]:.4g}" for word, weights in bands) for at in (0, 1)]
     assert bands and spelt == result["unit_values"]["words"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("scale", [0, 1e-200, 1e140])
+def test_constant_tiny_and_huge_values_are_reported(workspace, scale):
+    design = table(u=6, layer=2, labels={"u": lambda u: {"side": u < 3, "site": u % 2 or None}})
+    ruled = {"interval": {"resamples": 100}, "test": GREATER, "over": "layer"}
+    sides = {"statistic": groups("difference", "side", True, False), "test": PERMUTED}
+    endpoints = [endpoint(**ruled), endpoint(step("mean", "u"), id="sides", **sides)]
+    analyse(workspace, design, endpoints, y=scale * np.arange(12.0))
+    assert len(workspace.report("t")["figures"]) == 3
+    text = (workspace.root / "analysis/t/report.html").read_text(encoding="utf-8")
+    assert (">degenerate<" in text) == (scale == 0)

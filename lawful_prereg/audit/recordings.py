@@ -1,0 +1,24 @@
+"""Exposure for law measurements. Recordings are compared by content, and networks by weights."""
+
+from collections.abc import Iterable
+
+from lawful_prereg.spec.circuit import TorchModel
+from lawful_prereg.spec.lock import Lock
+from lawful_prereg.stats.sketch import same_content
+
+
+def network_of(lock: Lock) -> str | None:
+    """The digest of a PyTorch network's weights, if the study runs one."""
+    model = lock.protocol.model
+    return lock.files.get(model.weights) if isinstance(model, TorchModel) else None
+
+
+def recordings_of(lock: Lock, measurement: str, *uses: str) -> dict[str, str]:
+    """Each recording's fingerprint."""
+    job = lock.tables[measurement].job if network_of(lock) else {}
+    return {name: sketch for use in uses for name, sketch in job.get(use, {}).items()}
+
+
+def repeated_recordings(own: dict[str, str], known: Iterable[str]) -> list[str]:
+    known = set(known)
+    return [name for name, sketch in own.items() if any(same_content(sketch, k) for k in known)]

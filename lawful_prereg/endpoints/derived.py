@@ -1,0 +1,88 @@
+"""Tables that are not stored, but worked out from stored outputs each time they are read."""
+
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from lawful_prereg.endpoints.circuit_tables import DERIVATIONS, CircuitRows, Derivation
+from lawful_prereg.endpoints.circuit_trace import (
+    Arrays,
+    Scorer,
+    Trace,
+    law_measurement,
+    read_outputs,
+)
+from lawful_prereg.errors import Refused
+from lawful_prereg.seal.history import History
+from lawful_prereg.spec.circuit import TorchModel
+from lawful_prereg.spec.lock import Lock
+from lawful_prereg.store.frames import schema
+from lawful_prereg.store.records import Records
+
+
+def part_name(chunk: int) -> str:
+    return f"part-{chunk:06}"
+
+
+def derivation(history: History, lock: Lock, measurement: str) -> Derivation:
+    spec, model = law_measurement(lock, measurement), lock.protocol.model
+    assert spec and isinstance(model, TorchModel)
+    trace = Trace(history, lock, getattr(spec, "of", measurement))
+    return DERIVATIONS[spec.kind](spec, model, trace)
+
+
+def read_rows(history: History, measurement: str, lock: Lock | None = None) -> pl.DataFrame:
+    """Any measurement's rows, with their labels."""
+    lock = lock or history.lock
+    records = Records(history, measurement, lock)
+    if not law_measurement(lock, measurement):
+        return records.read()
+    derived, parts = _read(records, lock)
+    rows = [row for rows in derived.by_recording(parts) for row in rows]
+    values = pl.DataFrame(rows, schema=schema(records.table, records.table.values))
+    return records.planned.frame().hstack(values)
+
+
+def summaries(history: History, lock: Lock) -> dict[str, Any]:
+    """For each law measurement: its rows with all test samples pooled, and how its search went."""
+    found = {}
+    for name in sorted(lock.tables):
+        if law_measurement(lock, name) and history.progress(name, lock).sealed:
+            derived, parts = _read(Records(history, name, lock), lock)
+            pooled = {key: np.concatenate([p[key] for p in parts], axis=-1) for key in parts[0]}
+            levels = derived.levels(derived.spec, derived.model)
+            rows = zip(levels, derived.rows(pooled), strict=True)
+            found[name] = {
+                "kind": derived.spec.kind,
+                "refusal": derived.search.refusal,
+                "pooled": [{derived.key: level} | row for level, row in rows],
+            }
+            if "resolvable" in (job := lock.tables[name].job):
+                found[name]["resolvable"] = job["resolvable"]
+            if isinstance(derived, CircuitRows):
+                found[name]["search"] = _search(derived)
+    return found
+
+
+def _read(records: Records, lock: Lock) -> tuple[Derivation, list[Arrays]]:
+    if not records.progress.sealed:
+        raise Refused(records.not_sealed())
+    derived, chunks = derivation(records.history, lock, records.measurement), records.table.chunks
+    shapes = derived.shapes()
+    return derived, [read_outputs(records, part_name(c), shapes) for c in range(len(chunks))]
+
+
+def _search(derived: CircuitRows) -> dict[str, Any]:
+    trace, search = derived.trace, derived.search
+    found: dict[str, Any] = {"sets": len(trace.outputs), "m0": None, "circuits": []}
+    if trace.outputs:
+        score = Scorer(trace.spec, trace.baselines)
+        found["m0"] = score.m0
+        for tau, circuit in zip(trace.spec.taus, search.circuits, strict=False):
+            sets = circuit, derived.everything - circuit
+            suf, nec = (score.m0 - float(score(trace.output(each))) for each in sets)
+            row = {"tau": tau, "components": trace.named(circuit)}
+            found["circuits"].append(row | {"delta_suf": suf, "delta_nec": nec})
+    decisions = [vars(d) | {"component": trace.names[d.component]} for d in search.decisions]
+    return found | {"decisions": decisions}

@@ -1,0 +1,169 @@
+"""Motion capture from C3D and NumPy files, as points in metres from the radar."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from lawful_prereg.errors import InvalidInput, Problems, hint, show
+from lawful_prereg.physics.law import Array
+from lawful_prereg.spec.laws import Doppler, InLine, MotionFiles, Point
+
+METRES = {"m": 1.0, "cm": 0.01, "mm": 0.001}
+_BODY = 0.2, 4.0
+"""In metres, the least and the most that a body's points can span."""
+
+
+@dataclass(frozen=True)
+class Capture:
+    """What a file holds."""
+
+    positions: Array
+    """[frames, markers, 3] in metres, NaN where a marker was not seen."""
+    markers: list[str]
+    rate: float
+
+    @property
+    def times(self) -> Array:
+        return np.arange(len(self.positions)) / self.rate
+
+    def within(self, span: list[float] | None) -> Array:
+        first, last = span or (0, np.inf)
+        return (first <= self.times) & (self.times <= last)
+
+
+def read_array(path: Path) -> Array:
+    try:
+        with path.open("rb") as stream:
+            array = np.lib.format.read_array(stream, allow_pickle=False)
+    except (OSError, ValueError) as error:
+        raise InvalidInput(f"is not a NumPy .npy file of numbers ({error})") from None
+    if array.dtype.kind not in "iuf" or not array.ndim or not array.size:
+        raise InvalidInput(f"holds {array.dtype} of shape {list(array.shape)}; it needs numbers")
+    return array
+
+
+def read_capture(path: Path, source: MotionFiles, law: Doppler) -> Capture:
+    units: str | None
+    if path.suffix.lower() == ".c3d":
+        positions, markers, rate, units = _read_c3d(path)
+    else:
+        positions, rate, units = read_array(path).astype(np.float64), 0.0, None
+        markers = source.markers or [point.name for point in law.points]
+        if positions.shape[1:] != (len(markers), 3):
+            raise InvalidInput(
+                f"has the shape {list(positions.shape)}, not [frames, {len(markers)}, 3]; list its "
+                "markers in `markers`"
+            )
+    if (units := source.units or units) not in METRES:
+        stated = f"has the units {show(units)}" if units else "states no units"
+        raise InvalidInput(f'{stated}; set `units` to "m", "cm" or "mm"')
+    if not (rate := source.rate or rate) > 0:
+        raise InvalidInput("states no frame rate; set `rate`")
+    # Capture software writes a marker that it lost as (0, 0, 0).
+    positions[(positions == 0).all(axis=-1) | ~np.isfinite(positions).all(axis=-1)] = np.nan
+    return Capture(positions * METRES[str(units)], markers, rate)
+
+
+def _read_c3d(path: Path) -> tuple[Array, list[str], float, str]:
+    import ezc3d
+
+    try:
+        file = ezc3d.c3d(str(path))
+    except (OSError, RuntimeError, ValueError, IndexError) as error:
+        raise InvalidInput(f"is not a C3D file that can be read ({error})") from None
+    point = file["parameters"]["POINT"]
+    positions = np.array(file["data"]["points"][:3].T, dtype=np.float64)
+    pages = ["LABELS", *(f"LABELS{page}" for page in range(2, len(point)))]  # 255 names to a page.
+    markers = [name for page in pages if page in point for name in point[page]["value"]]
+    units = "".join(point["UNITS"]["value"][:1]).strip().lower()
+    return positions, markers[: positions.shape[1]], float(point["RATE"]["value"][0]), units
+
+
+def scene(capture: Capture, source: MotionFiles, law: Doppler) -> tuple[Array, dict[str, int]]:
+    """[frames, points, 3] at the radar's rate, and how many frames of each marker were filled."""
+    times, used = capture.times, capture.within(source.span)
+    if used.sum() < 2:
+        where = f" in the span {source.span}" if source.span else ""
+        raise InvalidInput(f"has fewer than two frames{where}; it lasts {len(times)} frames")
+    problems, points, filled = Problems(), [], {}
+    for point in law.points:
+        with problems.at():
+            tracks = []
+            for column in _columns(point, capture.markers):
+                name, track = capture.markers[column], capture.positions[used, column]
+                tracks.append(_filled(name, track, times[used], source.fill_gaps))
+                if lost := int(np.isnan(track[:, 0]).sum()):
+                    filled[name] = lost
+            points.append(np.mean(tracks, axis=0))
+    problems.raise_any()
+    body = np.stack(points, axis=1)
+    size = float(np.median(np.linalg.norm(np.ptp(body, axis=1), axis=-1)))
+    if size > _BODY[1] or (len(points) > 2 and size < _BODY[0]):
+        raise InvalidInput(f"its body spans {size:.3g} m, so the units are wrong; set `units`")
+    if not isinstance(source.radar, InLine):
+        body = body - source.radar
+    if source.up == "y":
+        body = body[..., [2, 0, 1]]
+    if isinstance(source.radar, InLine):
+        body = _in_line(body, source.radar)
+    duration = times[used][-1] - times[used][0]
+    wanted = times[used][0] + np.arange(int(duration * law.rate + 1e-6) + 1) / law.rate
+    return _interpolated(wanted, times[used], body), filled
+
+
+def _columns(point: Point, markers: list[str]) -> list[int]:
+    """A name matches with or without the `Subject:` that capture software puts before it."""
+
+    def matching(name: str) -> list[int]:
+        return [n for n, m in enumerate(markers) if name in (m.strip(), m.strip().split(":")[-1])]
+
+    columns = []
+    for name in [point.name] if matching(point.name) or not point.markers else point.markers:
+        if not (found := matching(name)):
+            known = [marker.split(":")[-1] for marker in markers]
+            raise InvalidInput(
+                f"has no marker {show(name)} for the point {point.name}; {hint(name, known)}"
+            )
+        if len(found) > 1:
+            raise InvalidInput(
+                f"{show(name)} could be any of {show([markers[n] for n in found])}; give the full "
+                f"name in the markers of the point {point.name}"
+            )
+        columns += found
+    return columns
+
+
+def _filled(name: str, track: Array, times: Array, longest: float) -> Array:
+    lost = np.isnan(track[:, 0])
+    edges = np.flatnonzero(np.diff(lost, prepend=False, append=False))
+    for start, stop in edges.reshape(-1, 2):
+        seconds = (stop - start) * (times[1] - times[0])
+        gap = (
+            f"the marker {name} is missing (NaN or 0, 0, 0) for {seconds:.3f} s from "
+            f"{times[start]:.3f} s"
+        )
+        if start == 0 or stop == len(track):
+            raise InvalidInput(f"{gap}, at an end of the recording; leave that out with `span`")
+        if seconds > longest + 1e-9:
+            raise InvalidInput(f"{gap}; raise `fill_gaps` from {longest:g}, or set a `span`")
+    return _interpolated(times, times[~lost], track[~lost]) if lost.any() else track
+
+
+def _interpolated(wanted: Array, times: Array, values: Array) -> Array:
+    columns = [np.interp(wanted, times, column) for column in values.reshape(len(times), -1).T]
+    return np.stack(columns, axis=-1).reshape(-1, *values.shape[1:])
+
+
+def _in_line(body: Array, radar: InLine) -> Array:
+    ground = body[..., 0] + 1j * body[..., 1]
+    path = ground.mean(axis=1)
+    if abs(travel := path[-1] - path[0]) < 0.5:
+        raise InvalidInput(
+            f"the subject ends {abs(travel):.2f} m from the start, so there is no line of travel; "
+            "give `radar` as a position"
+        )
+    away = travel / abs(travel) * (1 if radar.side == "behind" else -1)
+    ground = (ground - path[0]) / away
+    ground += radar.distance - ground.mean(axis=1).real.min()
+    return np.stack([ground.real, ground.imag, body[..., 2] - radar.height], axis=-1)

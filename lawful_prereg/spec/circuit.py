@@ -1,0 +1,196 @@
+"""A PyTorch network with named components, and the measurements that hold it against a law."""
+
+import itertools
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from lawful_prereg.spec.base import Name, Spec, Text, distinct
+from lawful_prereg.spec.laws import LawSpec, Sources
+
+Heads = Annotated[int, Field(ge=1, le=1024)]
+
+
+def _ascending(values: list[float]) -> list[float]:
+    for low, high in itertools.pairwise(values):
+        if low >= high:
+            raise ValueError(f"list them in rising order, each once (found {low} before {high})")
+    return values
+
+
+Alphas = Annotated[list[float], Field(min_length=2, max_length=1000), AfterValidator(_ascending)]
+Tau = Annotated[float, Field(gt=0, lt=1)]
+
+
+class EncoderLayers(Spec):
+    """An `nn.TransformerEncoderLayer`, whose components are NAME.h0, NAME.h1, ... and NAME.MLP."""
+
+    kind: Literal["encoder_layer"]
+    name: Name
+    module: Text
+    heads: Heads
+    layers: int | None = Field(default=None, ge=1, le=1024)
+    """If `module` is a list of layers: their number. They are named NAME0, NAME1, ..."""
+
+    @property
+    def modules(self) -> dict[str, str]:
+        """Each layer's name, and its path in the network."""
+        if self.layers is None:
+            return {self.name: self.module}
+        return {f"{self.name}{n}": f"{self.module}.{n}" for n in range(self.layers)}
+
+    @property
+    def components(self) -> list[str]:
+        parts = [*(f"h{head}" for head in range(self.heads)), "MLP"]
+        return [f"{layer}.{part}" for layer in self.modules for part in parts]
+
+
+class AttentionHeads(Spec):
+    """NAME.h0, NAME.h1, ...: equal slices of what goes into an attention's output projection."""
+
+    kind: Literal["heads"]
+    name: Name
+    module: Text
+    """That projection."""
+    heads: Heads
+    pattern: Text | None = None
+    """For QK against VAL: a module whose output is the pattern, [..., heads, queries, keys]."""
+    values: Text | None = None
+    """And one whose output is the values, [..., keys, heads × channels]."""
+
+    @model_validator(mode="after")
+    def _both(self) -> Self:
+        if (self.pattern is None) != (self.values is None):
+            raise ValueError("give both of pattern and values, or neither")
+        return self
+
+    @property
+    def components(self) -> list[str]:
+        return [f"{self.name}.h{head}" for head in range(self.heads)]
+
+
+class Mlp(Spec):
+    """NAME.MLP: the output of any module, before it is added to the residual stream."""
+
+    kind: Literal["mlp"]
+    name: Name
+    module: Text
+
+    @property
+    def components(self) -> list[str]:
+        return [f"{self.name}.MLP"]
+
+
+Block = Annotated[EncoderLayers | AttentionHeads | Mlp, Field(discriminator="kind")]
+
+
+class TorchModel(Spec):
+    """Any PyTorch network of one tensor. Only `run` and a trusting `replay` execute its code."""
+
+    kind: Literal["torch"]
+    code: Text
+    """A Python file of the workspace, which `freeze` pins."""
+    build: Text = "build"
+    """The function or class in it that makes the network, given no arguments."""
+    weights: Text
+    """A safetensors file of the workspace, with the network's whole state dict."""
+    blocks: list[Block] = Field(min_length=1)
+    """The components' order here breaks the search's ties."""
+    batch: int = Field(default=64, ge=1)
+    """Samples in one forward pass."""
+
+    @model_validator(mode="after")
+    def _distinct(self) -> Self:
+        distinct(self.components)
+        distinct([block.module for block in self.blocks])
+        return self
+
+    @property
+    def components(self) -> list[str]:
+        return [name for block in self.blocks for name in block.components]
+
+    @property
+    def open_heads(self) -> list[str]:
+        """The heads whose pattern and values can be read."""
+        shown = (b for b in self.blocks if isinstance(b, EncoderLayers) or getattr(b, "values", ""))
+        return [name for block in shown for name in block.components if is_head(name)]
+
+    @property
+    def probed(self) -> list[str]:
+        layers = [n for b in self.blocks if isinstance(b, EncoderLayers) for n in b.modules]
+        names = self.components
+        mlps = [n for n in names if not is_head(n) and n.replace(".MLP", ".h0") in names]
+        return [*names, *(f"{n}.input" for n in layers), *(f"{n}.ablated" for n in mlps)]
+
+
+def is_head(component: str) -> bool:
+    return not component.endswith(".MLP")
+
+
+class Circuit(Spec):
+    """Find nested circuits on some recordings, and score them on others."""
+
+    id: Name
+    kind: Literal["circuit"]
+    law: LawSpec
+    family: Name
+    alphas: Alphas
+    semantics: Literal["hold", "recompute"]
+    """Whether the components that are not patched keep their base values, or see the patch."""
+    search: Sources
+    test: Sources
+    taus: Annotated[list[Tau], Field(min_length=1), AfterValidator(_ascending)] = [
+        0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9
+    ]  # fmt: skip
+    score: Literal["r2", "worst_error"] = "r2"
+    reference: Literal["measured", "ideal"] = "measured"
+    """The law's slopes: as measured on the counterfactuals, or alpha itself."""
+    prune_orders: int = Field(default=8, ge=1, le=1000)
+    controls: int = Field(default=10, ge=2, le=1000)
+    """Draws of the control, in which each sample is patched from another recording."""
+
+
+class OnCircuit(Spec):
+    """A measurement on the test recordings of an earlier `circuit`, and on one of its circuits."""
+
+    id: Name
+    of: Name
+    tau: Tau | None = None
+    """By default its last."""
+
+
+class CircuitResponse(OnCircuit):
+    """The slopes of the law, the network, the circuit and its complement, under any family."""
+
+    kind: Literal["circuit_response"]
+    family: Name
+    alphas: Alphas
+    tolerance: float = Field(gt=0)
+    """The domain of validity is where a slope is within this of the law's."""
+    midpoints: bool = True
+    """Also measure halfway between the alphas, to check the interpolation."""
+
+    @property
+    def grid(self) -> list[float]:
+        halves = [round((low + high) / 2, 12) for low, high in itertools.pairwise(self.alphas)]
+        return sorted({*self.alphas, *(halves if self.midpoints else ())})
+
+
+class CircuitAttention(OnCircuit):
+    """Patch only the pattern (QK) or only the values (VAL), of each head and of the circuit's."""
+
+    kind: Literal["circuit_attention"]
+    background: Literal["none", "circuit"] = "none"
+    """What else is patched meanwhile: nothing, or the rest of the circuit."""
+
+
+class CircuitProbe(OnCircuit):
+    """Ridge probes for the law's state, fitted on the search recordings."""
+
+    kind: Literal["circuit_probe"]
+    penalty: float = Field(default=1.0, gt=0)
+
+
+LawMeasurement = Circuit | CircuitResponse | CircuitAttention | CircuitProbe
+JOINT = "circuit"
+"""The row for the circuit's heads together."""

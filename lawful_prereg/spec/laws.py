@@ -1,0 +1,143 @@
+"""Laws, and the recordings on which a network is held against them."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from lawful_prereg.spec.base import Name, Spec, Text, distinct
+
+Positive = Annotated[float, Field(gt=0)]
+Texts = Annotated[list[Text], Field(min_length=1), AfterValidator(distinct)]
+Units = Literal["m", "cm", "mm"]
+
+
+def _rising(pair: list[float]) -> list[float]:
+    if pair[0] > pair[1]:
+        raise ValueError(f"give the lower limit first (found {pair})")
+    return pair
+
+
+Range = Annotated[
+    list[Annotated[float, Field(ge=0)]], Field(min_length=2, max_length=2), AfterValidator(_rising)
+]
+Segment = Literal[
+    "head", "torso", "pelvis",
+    "left_shoulder", "left_upper_arm", "left_forearm", "left_hand",
+    "right_shoulder", "right_upper_arm", "right_forearm", "right_hand",
+    "left_thigh", "left_shank", "left_foot",
+    "right_thigh", "right_shank", "right_foot",
+]  # fmt: skip
+
+
+class Point(Spec):
+    """One scatterer, which is one token of the network's input."""
+
+    name: Text
+    segments: Annotated[list[Segment], Field(min_length=1), AfterValidator(distinct)]
+    """The body surface that it stands for. Points that name one segment share it equally."""
+    markers: Texts | None = None
+    """In a file with no marker of the point's own name, it is the mean of these."""
+
+
+def _six_points() -> list[Point]:
+    arm, leg = ("shoulder", "upper_arm", "forearm", "hand"), ("thigh", "shank", "foot")
+    points = [
+        ("head", ["head"], "LFHD RFHD LBHD RBHD".split()),
+        ("trunk", ["torso", "pelvis"], "C7 T10 CLAV STRN LFWT RFWT LBWT RBWT".split()),
+    ]
+    for limb, parts, markers in (("arm", arm, "SHO ELB FRM WRA"), ("leg", leg, "THI KNE SHN ANK")):
+        for side in ("left", "right"):
+            own = [side[0].upper() + marker for marker in markers.split()]
+            points.append((f"{side}_{limb}", [f"{side}_{part}" for part in parts], own))
+    return [Point.model_validate({"name": n, "segments": s, "markers": m}) for n, s, m in points]
+
+
+class Doppler(Spec):
+    """shift = 2 v / wavelength. The network takes [windows, frames, points, 3] in metres from the
+    radar, and gives [windows, bins] in dB, in the unshifted order of an FFT."""
+
+    kind: Literal["doppler"]
+    carrier: Positive
+    """In Hz."""
+    rate: Positive
+    """The radar's samples per second. Motion is resampled to it."""
+    window: int = Field(ge=2, le=65_536)
+    hop: int = Field(ge=1)
+    perturb: Literal["recording", "window"] = "recording"
+    """Whether a counterfactual starts at the recording's first frame, or at each window's."""
+    min_range: Positive = 0.5
+    """In metres. No point may come nearer to the radar, in any counterfactual."""
+    points: list[Point] = Field(default_factory=_six_points, min_length=1)
+    """By default head, trunk, arms and legs, from the marker names of Vicon's Plug-in Gait."""
+
+    @model_validator(mode="after")
+    def _distinct_points(self) -> Self:
+        distinct([point.name for point in self.points])
+        return self
+
+
+class PythonLaw(Spec):
+    """The user's own `lawful_prereg.physics.Law`. Only `run` and a trusting `replay` execute it."""
+
+    kind: Literal["python"]
+    code: Text
+    """A Python file of the workspace, which `freeze` pins."""
+    build: Text = "build"
+    """The function or class in it that makes the law, given no arguments."""
+    families: Annotated[list[Name], Field(min_length=1), AfterValidator(distinct)]
+
+
+LawSpec = Annotated[Doppler | PythonLaw, Field(discriminator="kind")]
+
+
+class InLine(Spec):
+    """A radar on the subject's line of travel. The scene is turned so that it looks along +x."""
+
+    side: Literal["ahead", "behind"]
+    distance: Positive = 3.0
+    """In metres beyond that end of the path."""
+    height: float = 1.0
+
+
+class MotionFiles(Spec):
+    """C3D files, or NumPy arrays of [frames, markers, 3]."""
+
+    kind: Literal["motion"]
+    files: Texts
+    radar: Annotated[list[float], Field(min_length=3, max_length=3)] | InLine
+    """Its position in metres, in the files' own axes; or a rule for placing it."""
+    up: Literal["y", "z"] = "z"
+    """The files' vertical axis. It becomes z."""
+    units: Units | None = None
+    rate: Positive | None = None
+    """Required for NumPy files, as are the units. A C3D file's own are overruled by them."""
+    markers: Texts | None = None
+    """The names in a NumPy file. By default those of the law's points."""
+    span: Range | None = None
+    """Use only these seconds."""
+    fill_gaps: float = Field(default=0, ge=0)
+    """Interpolate gaps of up to this many seconds. Any other is refused."""
+
+
+class Walkers(Spec):
+    """Synthetic walkers of six points. Each follows from the seed and its number."""
+
+    kind: Literal["walkers"]
+    seed: int = Field(ge=0)
+    count: int = Field(ge=1, le=100_000)
+    seconds: float = Field(default=2.0, gt=0, le=60)
+    speed: Range = [0.0, 2.2]
+    """In m/s."""
+    radial_share: float = Field(default=0.6, ge=0, le=1)
+    """The chance of heading nearly along the line of sight, and not in any direction."""
+
+
+class ArrayFiles(Spec):
+    """NumPy files, each of which a Python law gets as one recording."""
+
+    kind: Literal["arrays"]
+    files: Texts
+
+
+Source = Annotated[MotionFiles | Walkers | ArrayFiles, Field(discriminator="kind")]
+Sources = Annotated[list[Source], Field(min_length=1)]

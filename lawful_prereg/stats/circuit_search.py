@@ -1,0 +1,99 @@
+"""The nested greedy search for circuits. It sees only scores, so the same code drives a model and
+redoes a stored search without one.
+
+With M(P) the score when the components P are patched, and V all of them, a set C has
+Δsuf = M0 − M(C) and Δnec = M0 − M(V − C). It is tau-consistent if Δsuf <= (1 − tau) M0 and
+Δnec >= tau M0. For each tau in turn the search starts from the last circuit, adds the component
+that gives the lowest Δsuf (the first of equals) until the set is consistent, and then prunes this
+tau's additions to a fixed point, in several seeded orders. The smallest result wins, then the
+lowest Δsuf. So a circuit is minimal relative to the one before it.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from lawful_prereg.stats.stream import Stream
+
+Components = frozenset[int]
+
+
+@dataclass(frozen=True)
+class Decision:
+    tau: float
+    action: Literal["add", "prune"]
+    component: int
+    delta_suf: float
+    """Of the set that it leaves."""
+
+
+@dataclass(frozen=True)
+class Search:
+    circuits: list[Components]
+    """One for each tau, as far as the search got."""
+    decisions: list[Decision]
+    refusal: str | None
+    """Why it got no further."""
+
+
+def nested_search(
+    size: int,
+    m0: float,
+    score: Callable[[Components], float],
+    taus: Sequence[float],
+    orders: int,
+    seed: int,
+) -> Search:
+    """`score` is M. It is asked once for each set that a decision depends on, and for no other."""
+    if not m0 > 0:
+        reason = (
+            f"the unpatched network scores M0 = {m0:.3g}: it does not follow the law, so no part "
+            "of it can. A circuit needs M0 > 0"
+        )
+        return Search([], [], reason)
+    everything = frozenset(range(size))
+
+    @functools.cache
+    def delta(patched: Components) -> float:
+        return m0 - score(patched)
+
+    def consistent(found: Components, tau: float) -> bool:
+        return (
+            bool(found) and delta(found) <= (1 - tau) * m0 and delta(everything - found) >= tau * m0
+        )
+
+    def pruned(found: Components, order: Sequence[int], tau: float) -> Components:
+        for component in order:
+            if component in found and consistent(found - {component}, tau):
+                found -= {component}
+        return found
+
+    circuits, decisions, found = list[Components](), list[Decision](), frozenset[int]()
+    for tau in taus:
+        added = []
+        while not consistent(found, tau):
+            if found == everything:
+                reason = (
+                    f"no set on the search's path is consistent at tau = {tau:g}: with all "
+                    f"components, Δsuf = {delta(found):.3g} (at most {(1 - tau) * m0:.3g} is "
+                    f"needed) and Δnec = {delta(frozenset()):.3g} (at least {tau * m0:.3g})"
+                )
+                return Search(circuits, decisions, reason)
+            best = min((delta(found | {c}), c) for c in sorted(everything - found))[1]
+            added.append(best)
+            found |= {best}
+            decisions.append(Decision(tau, "add", best, delta(found)))
+        results = []
+        for number in range(orders):
+            draws = Stream(seed, "prune", len(circuits), number).uniform(len(added))
+            order, kept = [added[place] for place in np.argsort(draws)], found
+            while (fewer := pruned(kept, order, tau)) != kept:
+                kept = fewer
+            results.append(kept)
+        kept = min(results, key=lambda result: (len(result), delta(result), sorted(result)))
+        decisions += [Decision(tau, "prune", c, delta(kept)) for c in sorted(found - kept)]
+        circuits.append(found := kept)
+    return Search(circuits, decisions, None)

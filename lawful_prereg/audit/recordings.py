@@ -13,12 +13,19 @@ def network_of(lock: Lock) -> str | None:
     return lock.files.get(model.weights) if isinstance(model, TorchModel) else None
 
 
+def inputs_of(lock: Lock) -> str:
+    """What the study's model reads, for a message."""
+    return "recordings" if network_of(lock) else "prompts"
+
+
 def recordings_of(lock: Lock, measurement: str, *uses: str) -> dict[str, str]:
     """Each recording's fingerprint."""
     job = lock.tables[measurement].job if network_of(lock) else {}
     return {name: sketch for use in uses for name, sketch in job.get(use, {}).items()}
 
 
-def repeated_recordings(own: dict[str, str], known: Iterable[str]) -> list[str]:
-    known = set(known)
+def repeated_recordings(
+    own: dict[str, str], measurements: Iterable[tuple[Lock, str]], *uses: str
+) -> list[str]:
+    known = {s for each in measurements for s in recordings_of(*each, *uses).values()}
     return [name for name, sketch in own.items() if any(same_content(sketch, k) for k in known)]

@@ -65,5 +65,7 @@ class Job(LawJob):
                     f"`quantity` has {len(target)} values; there must be one row for each"
                 )
             if not (np.isfinite(rows).all() and np.isfinite(target).all()):
-                raise InvalidInput(f"the law's `quantity`, or its `features` of {name}, is not finite")
+                raise InvalidInput(
+                    f"the law's `quantity`, or its `features` of {name}, is not finite"
+                )
         return found, target

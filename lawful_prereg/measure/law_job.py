@@ -97,7 +97,9 @@ class LawJob(ABC):
             return DopplerLaw(spec)
         law = build(self.lock, self.root, spec.code, spec.build)
         if lacking := [name for name in self.needs if not hasattr(law, name)]:
-            raise InvalidInput(f"{spec.code}: for {self.spec.id} the law needs {', '.join(lacking)}")
+            raise InvalidInput(
+                f"{spec.code}: for {self.spec.id} the law needs {', '.join(lacking)}"
+            )
         return law
 
     def _network(self, spec: TorchModel, device: str) -> Network:

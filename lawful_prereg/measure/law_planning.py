@@ -126,7 +126,6 @@ class LawPlan:
                 "circuit": self.circuit.dump(),
                 "model": self.model.dump(),
                 "files": self.files,
-                "seed": self.planning.protocol.seed,
             },
         )
 

@@ -11,6 +11,7 @@ from typing import Any
 from lawful_prereg.errors import InvalidInput, LawfulError, Refused, hint, show
 from lawful_prereg.seal.canonical import digest_bytes
 from lawful_prereg.seal.layout import inside
+from lawful_prereg.spec.circuit import TorchModel
 from lawful_prereg.spec.lock import Lock
 
 _PINNED = "<pinned> "
@@ -26,12 +27,14 @@ def build(lock: Lock, root: Path, file: str, name: str) -> Any:
     exec(compile(source, _PINNED + file, "exec", dont_inherit=True), vars(module))
     if not callable(maker := vars(module).get(name)):
         known = [key for key, value in vars(module).items() if callable(value)]
-        raise InvalidInput(f"{file}: defines no function or class {show(name)}; {hint(name, known)}")
+        raise InvalidInput(
+            f"{file}: defines no function or class {show(name)}; {hint(name, known)}"
+        )
     return maker()
 
 
 @contextmanager
-def blaming_pinned_code() -> Iterator[None]:
+def blaming_pinned_code(lock: Lock) -> Iterator[None]:
     """Report a failure inside the user's code or network as theirs, with its line."""
     try:
         yield
@@ -40,7 +43,8 @@ def blaming_pinned_code() -> Iterator[None]:
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if frame.filename.startswith(_PINNED)]
-        if not own and not any(frame.name == "_call_impl" for frame in frames):
+        in_torch = any(frame.name == "_call_impl" for frame in frames)
+        if not (own or (in_torch and isinstance(lock.protocol.model, TorchModel))):
             raise
         place = "the network"
         if own:

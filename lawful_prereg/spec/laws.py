@@ -42,8 +42,12 @@ class Point(Spec):
 def _six_points() -> list[Point]:
     arm, leg = ("shoulder", "upper_arm", "forearm", "hand"), ("thigh", "shank", "foot")
     points = [
-        ("head", ["head"], "LFHD RFHD LBHD RBHD".split()),
-        ("trunk", ["torso", "pelvis"], "C7 T10 CLAV STRN LFWT RFWT LBWT RBWT".split()),
+        ("head", ["head"], ["LFHD", "RFHD", "LBHD", "RBHD"]),
+        (
+            "trunk",
+            ["torso", "pelvis"],
+            ["C7", "T10", "CLAV", "STRN", "LFWT", "RFWT", "LBWT", "RBWT"],
+        ),
     ]
     for limb, parts, markers in (("arm", arm, "SHO ELB FRM WRA"), ("leg", leg, "THI KNE SHN ANK")):
         for side in ("left", "right"):

@@ -8,6 +8,7 @@ import numpy as np
 
 from lawful_prereg.endpoints.circuit_trace import read_outputs
 from lawful_prereg.endpoints.derived import part_name
+from lawful_prereg.engine.runner import choose_device
 from lawful_prereg.errors import Refused, RunFailed
 from lawful_prereg.measure import kind_module
 from lawful_prereg.measure.law_job import TOLERANCE, LawJob, distance, require_plain
@@ -17,10 +18,10 @@ from lawful_prereg.spec.lock import Lock
 from lawful_prereg.stats.stream import Stream
 
 
-def law_job(history: History, lock: Lock, measurement: str, device: str) -> LawJob:
+def law_job(history: History, lock: Lock, measurement: str, device: str | None) -> LawJob:
     """This executes the study's pinned code."""
     kind = next(m.kind for m in lock.protocol.measurements if m.id == measurement)
-    job: LawJob = kind_module(kind).Job(history, lock, measurement, device)
+    job: LawJob = kind_module(kind).Job(history, lock, measurement, choose_device(device))
     return job
 
 

@@ -1,0 +1,83 @@
+"""The circuit search on the cached path, against one hooked forward pass for each set and alpha.
+
+Both paths get the same sets from the same search, keep the source activations of each alpha, and
+are timed with their set-up. The network is the shipped one, on 128 windows and 9 alphas.
+"""
+
+import argparse
+import json
+import runpy
+import time
+from pathlib import Path
+
+import numpy as np
+from safetensors.torch import load_file
+from timing import header, row
+
+from lawful_prereg.endpoints.circuit_trace import Scorer
+from lawful_prereg.engine.circuit.bench import Bench, Rig
+from lawful_prereg.engine.circuit.network import Network
+from lawful_prereg.physics.doppler import DopplerLaw
+from lawful_prereg.physics.law import observed
+from lawful_prereg.physics.recordings import read_recordings
+from lawful_prereg.spec.protocol import Protocol
+from lawful_prereg.stats.circuit_search import Search, nested_search
+
+ROOT = Path(__file__).parents[1]
+PROTOCOL = Protocol.model_validate(json.loads((ROOT / "protocols/doppler.json").read_text()))
+MODEL, SPEC = PROTOCOL.model, PROTOCOL.measurements[0]
+LAW = DopplerLaw(SPEC.law)
+
+
+def rig(semantics: str, pooling: bool) -> Rig:
+    kind = runpy.run_path(str(ROOT / MODEL.code))[MODEL.build]
+    if not pooling:
+        del kind.carry
+    module = kind()
+    module.load_state_dict(load_file(ROOT / MODEL.weights))
+    return Rig(Network(module, MODEL.blocks), LAW.observe_network, semantics, MODEL.batch)
+
+
+def search(rig: Rig, inputs: list, law: np.ndarray) -> tuple[float, Search, dict]:
+    start, scores = time.perf_counter(), {}
+    bench = Bench(rig, inputs[0])
+    sources = [bench.sources(moved) for moved in inputs[1:]]
+    unpatched = np.array([bench.unpatched(each) for each in sources])
+    scorer = Scorer(
+        SPEC, {"base": bench.base, "unpatched": unpatched, "law_base": law[0], "law": law[1:]}
+    )
+
+    def score(patched: frozenset[int]) -> float:
+        scores[patched] = float(scorer(np.array([bench.patch(patched, s) for s in sources])))
+        return scores[patched]
+
+    found = nested_search(18, scorer.m0, score, SPEC.taus, SPEC.prune_orders, PROTOCOL.seed)
+    return time.perf_counter() - start, found, scores
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("semantics", choices=["hold", "recompute"])
+    parser.add_argument("--walkers", type=int, default=16, help="8 windows each")
+    options = parser.parse_args()
+    source = SPEC.search[0].model_copy(update={"count": options.walkers})
+    recordings = [r.data for r in read_recordings([source], SPEC.law, Path)]
+    sets = [recordings, *([LAW.perturb(r, "radial", a) for r in recordings] for a in SPEC.alphas)]
+    inputs = [np.concatenate([LAW.inputs(r) for r in each]) for each in sets]
+    law = np.array([np.concatenate([observed(LAW, r) for r in each]) for each in sets])
+    pooled = rig(options.semantics, pooling=True)
+    Bench(pooled, inputs[0])  # Warm up.
+    before = search(pooled, inputs, law)
+    plain, wanted, scores = search(pooled.plain, inputs, law)
+    runs = [("cached", before), ("cached, again", search(pooled, inputs, law))]
+    runs.append(("cached, no pooling", search(rig(options.semantics, False), inputs, law)))
+    header("semantics", "path", "sets", "plain s", "s", "speed-up", "largest score difference")
+    for name, (seconds, found, own) in runs:
+        assert found.circuits == wanted.circuits, "the paths found different circuits"
+        gap = max(abs(own[s] - scores[s]) for s in own.keys() & scores.keys())
+        times = f"{plain:.1f}", f"{seconds:.2f}", f"{plain / seconds:.1f}×"
+        row(options.semantics, name, len(own), *times, f"{gap:.0e}")
+
+
+if __name__ == "__main__":
+    main()

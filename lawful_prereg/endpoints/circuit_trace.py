@@ -91,7 +91,7 @@ class Trace:
     def _sets(self, name: str) -> Iterator[tuple[Components, NDArray[Any]]]:
         arrays = self.records.read_arrays(name) or {}
         count = len(arrays.get("sets", ()))
-        shapes = {"sets": (count, len(self.names))}
+        shapes: Shapes = {"sets": (count, len(self.names))}
         shapes["outputs"] = (count, *self.baselines["unpatched"].shape)
         found = {key: array.shape for key, array in arrays.items()}
         if found != shapes or not np.isfinite(arrays["outputs"]).all():

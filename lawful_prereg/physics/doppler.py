@@ -61,7 +61,7 @@ class DopplerLaw:
         return self.inputs(self._velocity(recording))
 
     def predict(self, state: Array) -> Array:
-        return 2 * state / self.wavelength
+        return np.asarray(2 * state / self.wavelength)
 
     def observe_law(self, prediction: Array) -> Array:
         return np.asarray((prediction * self.weights).sum(axis=-1).mean(axis=-1))

@@ -112,7 +112,7 @@ class TorchModel(Spec):
     @property
     def open_heads(self) -> list[str]:
         """The heads whose pattern and values can be read."""
-        shown = (b for b in self.blocks if isinstance(b, EncoderLayers) or getattr(b, "values", ""))
+        shown = (b for b in self.blocks if not isinstance(b, AttentionHeads) or b.values)
         return [name for block in shown for name in block.components if is_head(name)]
 
     @property

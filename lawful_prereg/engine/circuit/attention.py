@@ -4,7 +4,7 @@ Torch applies the output projection inside one function call, where no hook can 
 module is given the identity for a projection, and its real one is applied afterwards.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,7 @@ class Heads(nn.Module):
     def __init__(self, attention: nn.MultiheadAttention) -> None:
         super().__init__()
         self.attention, self.pattern, self.values = attention, nn.Identity(), nn.Identity()
-        weight = attention.out_proj.weight
-        identity = nn.Linear(*weight.shape, device=weight.device, dtype=weight.dtype)
+        identity = nn.Linear(attention.embed_dim, attention.embed_dim).to(attention.out_proj.weight)
         nn.init.eye_(identity.weight)
         nn.init.zeros_(identity.bias)
         attention.add_module("out_proj", identity.requires_grad_(False))
@@ -23,7 +22,6 @@ class Heads(nn.Module):
     def forward(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         attention, watched = self.attention, bool(self.pattern._forward_hooks)
         options |= {"need_weights": watched, "average_attn_weights": False}
-        heads: Tensor
         heads, pattern = attention(query, key, value, **options)
         if watched:
             bias, third = attention.in_proj_bias, slice(2 * attention.embed_dim, None)
@@ -32,7 +30,7 @@ class Heads(nn.Module):
             )
             self.pattern(pattern)
             self.values(values if attention.batch_first else values.transpose(0, 1))
-        return heads
+        return cast(Tensor, heads)
 
 
 class OpenAttention(nn.Module):

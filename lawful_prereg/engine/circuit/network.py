@@ -104,7 +104,7 @@ class Network:
             yield
 
     def _find(self, path: str) -> nn.Module:
-        modules = dict(self.module.named_modules(remove_duplicate=False))
+        modules: dict[str, nn.Module] = dict(self.module.named_modules(remove_duplicate=False))
         if path not in modules:
             raise InvalidInput(f"the network has no module {show(path)}; {hint(path, modules)}")
         return modules[path]

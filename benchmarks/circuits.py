@@ -38,7 +38,9 @@ def rig(semantics: str, pooling: bool) -> Rig:
     return Rig(Network(module, MODEL.blocks), LAW.observe_network, semantics, MODEL.batch)
 
 
-def search(rig: Rig, inputs: list, law: np.ndarray) -> tuple[float, Search, dict]:
+def search(
+    rig: Rig, inputs: list, law: np.ndarray, taus: list[float]
+) -> tuple[float, Search, dict]:
     start, scores = time.perf_counter(), {}
     bench = Bench(rig, inputs[0])
     sources = [bench.sources(moved) for moved in inputs[1:]]
@@ -51,7 +53,7 @@ def search(rig: Rig, inputs: list, law: np.ndarray) -> tuple[float, Search, dict
         scores[patched] = float(scorer(np.array([bench.patch(patched, s) for s in sources])))
         return scores[patched]
 
-    found = nested_search(18, scorer.m0, score, SPEC.taus, SPEC.prune_orders, PROTOCOL.seed)
+    found = nested_search(18, scorer.m0, score, taus, SPEC.prune_orders, PROTOCOL.seed)
     return time.perf_counter() - start, found, scores
 
 
@@ -59,7 +61,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("semantics", choices=["hold", "recompute"])
     parser.add_argument("--walkers", type=int, default=16, help="8 windows each")
+    parser.add_argument("--tau", type=float, action="append", default=[], help="after the study's")
     options = parser.parse_args()
+    taus = SPEC.taus + options.tau
     source = SPEC.search[0].model_copy(update={"count": options.walkers})
     recordings = [r.data for r in read_recordings([source], SPEC.law, Path)]
     sets = [recordings, *([LAW.perturb(r, "radial", a) for r in recordings] for a in SPEC.alphas)]
@@ -67,10 +71,10 @@ def main() -> None:
     law = np.array([np.concatenate([observed(LAW, r) for r in each]) for each in sets])
     pooled = rig(options.semantics, pooling=True)
     Bench(pooled, inputs[0])  # Warm up.
-    before = search(pooled, inputs, law)
-    plain, wanted, scores = search(pooled.plain, inputs, law)
-    runs = [("cached", before), ("cached, again", search(pooled, inputs, law))]
-    runs.append(("cached, no pooling", search(rig(options.semantics, False), inputs, law)))
+    before = search(pooled, inputs, law, taus)
+    plain, wanted, scores = search(pooled.plain, inputs, law, taus)
+    runs = [("cached", before), ("cached, again", search(pooled, inputs, law, taus))]
+    runs.append(("cached, no pooling", search(rig(options.semantics, False), inputs, law, taus)))
     header("semantics", "path", "sets", "plain s", "s", "speed-up", "largest score difference")
     for name, (seconds, found, own) in runs:
         assert found.circuits == wanted.circuits, "the paths found different circuits"

@@ -31,7 +31,7 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 def law_measurement(lock: Lock, name: str) -> LawMeasurement | None:
-    spec = next(m for m in lock.protocol.measurements if m.id == name)
+    spec = lock.measurement(name)
     return spec if isinstance(spec, LawMeasurement) else None
 
 

@@ -28,8 +28,7 @@ class Job(LawJob):
     needs = (*LawJob.needs, "quantity", "features")
 
     def prepare(self) -> None:
-        if not self.records.progress.files:
-            self.records.write_arrays(FITTED, self._fit())
+        self.records.write_arrays(FITTED, self._fit())
 
     def prepared_distance(self, stream: Stream, count: int) -> float:
         """Judged by what the probes predict, since weak directions make their weights unstable."""

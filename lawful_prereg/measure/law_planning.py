@@ -118,10 +118,14 @@ class LawPlan:
             design=Design(repeats=[derived.key]),
             provenance="computed",
             chunks=[len(levels) * (number + 1) for number in range(len(self.test))],
+            notes=[
+                f"{frames} frames of the marker {marker} in {recording.name} are interpolated"
+                for recording in (self.search + self.test) * (self.spec is self.circuit)
+                for marker, frames in recording.filled.items()
+            ],
             job=job
             | {use: {r.name: r.sketch for r in recordings} for use, recordings in sets.items()}
             | {
-                "filled": {r.name: r.filled for r in self.search + self.test if r.filled},
                 # All else that the rows depend on, so that the table's binding covers it.
                 "circuit": self.circuit.dump(),
                 "model": self.model.dump(),

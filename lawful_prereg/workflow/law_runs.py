@@ -20,7 +20,7 @@ from lawful_prereg.stats.stream import Stream
 
 def law_job(history: History, lock: Lock, measurement: str, device: str | None) -> LawJob:
     """This executes the study's pinned code."""
-    kind = next(m.kind for m in lock.protocol.measurements if m.id == measurement)
+    kind = lock.measurement(measurement).kind
     job: LawJob = kind_module(kind).Job(history, lock, measurement, choose_device(device))
     return job
 

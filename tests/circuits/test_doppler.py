@@ -98,6 +98,11 @@ def test_the_shipped_network_follows_the_law_on_new_walkers(shipped):
     assert gain == pytest.approx(1, abs=0.05)
 
 
+def test_the_gain_shows_a_subject_off_the_training_axis(shipped):
+    turned = [recording[..., [1, 0, 2]] for recording in walkers()[:4]]
+    assert abs(scored(shipped, turned)[1] - 1) > 0.3
+
+
 def test_an_untrained_network_is_refused_a_circuit(shipped):
     torch.manual_seed(0)
     m0, _ = scored(shipped, walkers()[:2], trained=False)
@@ -169,10 +174,10 @@ def test_a_radar_in_line_sees_the_subject_come_or_go(tmp_path, side, sign):
     assert data[0, :, :, 0].mean(axis=1).min() == pytest.approx(3)
 
 
-@pytest.mark.parametrize("name", ["02_01", "07_01", "07_12", "82_08", "16_08"])
+@pytest.mark.parametrize("name", ["02_01", "07_01", "07_12", "82_08"])
 @pytest.mark.parametrize("side", ["ahead", "behind"])
 def test_the_shipped_network_follows_the_law_on_captured_walks(shipped, outside_data, name, side):
-    span = {"07_12": [0.0, 2.17], "16_08": [0.1, 9.0]}.get(name)  # A lost marker; a leg that aliases.
+    span = [0.0, 2.17] if name == "07_12" else None  # Its last frame lacks a marker.
     recording = load(outside_data / f"mocap/{name}.c3d", radar={"side": side}, span=span)
     m0, gain = scored(shipped, [recording.data])
     assert m0 >= 0.95

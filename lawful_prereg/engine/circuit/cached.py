@@ -17,6 +17,7 @@ from typing import Any, Protocol, cast
 import torch
 from torch import Tensor, nn
 
+from lawful_prereg.engine.circuit.attention import Heads
 from lawful_prereg.engine.circuit.network import Network, Site
 from lawful_prereg.engine.circuit.plain import PlainPatcher, Semantics, Source
 from lawful_prereg.stats.arrays import keep_heap
@@ -73,6 +74,8 @@ class CachedPatcher(PlainPatcher):
         keep_heap()
         pools = all(hasattr(network.module, name) for name in ("pool", "carry", "readout"))
         self.pooling = cast(Pooling, network.module) if pools else None
+        heads = (module for module in network.module.modules() if isinstance(module, Heads))
+        self.quick: dict[nn.Module, Callable[..., Any]] = {each: each.quickly for each in heads}
         seen: list[Tensor] = []
         with ExitStack() as stack:
             if self.pooling:
@@ -89,10 +92,11 @@ class CachedPatcher(PlainPatcher):
             self.writes = {site: self._write(site, v) for site, v in self.base.pooled.items()}
 
     def source(self, inputs: Tensor) -> _Source:
-        if self.pooling and self.hold:
-            output, pooled = self.network.read(inputs, keep=self._pool)
-            return _Source(output, {}, pooled)
-        output, values = self.network.read(inputs)
+        with _forwarding(self.quick):
+            if self.pooling and self.hold:
+                output, pooled = self.network.read(inputs, keep=self._pool)
+                return _Source(output, {}, pooled)
+            output, values = self.network.read(inputs)
         return self.replaced(_Source(output, {}), values)
 
     def replaced(self, source: Source, values: dict[Site, Tensor]) -> _Source:
@@ -155,8 +159,7 @@ class CachedPatcher(PlainPatcher):
 
             return visit
 
-        forwards: dict[nn.Module, Callable[..., Any]] = {}
-        nothing = self.inputs.new_empty(0, dtype=torch.float32)
+        forwards, nothing = dict(self.quick), self.inputs.new_empty(0, dtype=torch.float32)
         for site in self.order:
             known = None
             if key := keys.get(site):

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import polars as pl
 
+from lawful_prereg.endpoints.matching import matches, split_match
 from lawful_prereg.endpoints.sheet import VALUE, Sheet, first_rows, group_ids, is_constant
 from lawful_prereg.errors import InvalidInput, hint, show
 from lawful_prereg.spec.lock import Lock, Table
-from lawful_prereg.spec.steps import Pipeline
+from lawful_prereg.spec.steps import Pipeline, Where
 from lawful_prereg.stats.arrays import Floats, Ints
 from lawful_prereg.stats.stream import Stream
 
@@ -23,6 +24,15 @@ class Comparison:
     other: str | None = None
     pipeline: str = ""
     """The path of the join that it lies in, if any."""
+
+
+def _by_design(sheet: Sheet, pipeline: Pipeline) -> Sheet:
+    """The rows that the opening `where` steps keep, whatever the data."""
+    for step in pipeline.steps:
+        if not isinstance(step, Where):
+            break
+        sheet = sheet.rows(matches(sheet, split_match(sheet, step.match)[0]))
+    return sheet
 
 
 @dataclass
@@ -60,7 +70,9 @@ class Context:
             raise InvalidInput(f"from: no measurement {show(name)}; {hint(name, self.tables)}")
         frame, planned = self.load(pipeline.from_), self.tables[pipeline.from_].planned
         sheet = Sheet(frame, frozenset(planned))
-        value = sheet.complete(sheet.column(pipeline.value))
+        value = sheet.frame[sheet.column(pipeline.value)]
+        if value.has_nulls():
+            _by_design(sheet, pipeline).complete(value.name)
         frame = frame.drop(pl.selectors.array())
         frame = frame.rename({VALUE: f"{pipeline.from_}.{VALUE}"}, strict=False)
         levels = {

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
@@ -13,6 +14,7 @@ from lawful_prereg.measure.planning import AnswerIds, Prompt, Record, describe_c
 from lawful_prereg.plan.corpus import choose_records
 from lawful_prereg.plan.draft import Draft
 from lawful_prereg.plan.earlier import Earlier
+from lawful_prereg.seal.layout import inside
 from lawful_prereg.spec.conditions import Match
 from lawful_prereg.spec.directions import Direction
 from lawful_prereg.spec.layers import LayerSet
@@ -36,7 +38,7 @@ class Planner:
 
     def __init__(self, draft: Draft) -> None:
         self.draft, self.design = draft, Design()
-        self.earlier = Earlier(draft.paths)
+        self.protocol, self.earlier = draft.protocol, Earlier(draft.paths)
         self.prompts: list[Prompt] = []
         self.layer_sets: dict[str, list[int]] = {}
         self.cohorts: dict[str, list[Prompt]] = {}
@@ -47,6 +49,11 @@ class Planner:
         self.synonyms = {t: words for m, _ in draft.prompts for t, words in m.synonyms.items()}
         self.tokens: dict[str, Any] = {}
         """What answers, concept words and markers became, for `check` to show."""
+
+    def pin(self, file: str) -> tuple[Path, str]:
+        if not (path := inside(self.draft.paths.root, file)).is_file():
+            raise InvalidInput(f"there is no file {show(file, 300)} in the workspace")
+        return path, self.earlier.pin(file)
 
     def take_model(self, fields: dict[str, Any], encoder: "Encoder") -> None:
         self.model, self.encoder, problems = fields, encoder, Problems()

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from lawful_prereg.errors import show
 from lawful_prereg.report import sentences
 from lawful_prereg.seal.history import History
+from lawful_prereg.spec.circuit import TorchModel
 from lawful_prereg.spec.ledger import Amend, Locking
 from lawful_prereg.spec.lock import Lock
 
@@ -67,6 +68,10 @@ def _design(lock: Lock) -> Iterator[str]:
         at = f" at commit {model.commit}" if model.commit else ""
         yield plain(f"{model.id}{at}, in {model.dtype} with {model.attention} attention.")
         yield _bullets([f"Weights: {digest}" for digest in model.weights])
+    if isinstance(network := lock.protocol.model, TorchModel):
+        yield "## Model"
+        yield plain(f"A PyTorch network: {_fields(network.dump())}")
+        yield _bullets([f"{name}: {digest}" for name, digest in lock.files.items()])
     if lock.prompts:
         yield "## Prompts"
         yield f"{len(lock.prompts):,} prompts, all in the lock as text and token ids. The first:"

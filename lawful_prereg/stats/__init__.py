@@ -10,6 +10,8 @@ METHODS = {
     "sign_flip": 1,
     "permutation": 1,
     "multiplicity": 1,
+    "consistency": 1,
+    "circuit_search": 1,
 }
 """A lock records these. A change to what a method returns for any input needs a new version, with
 the old one kept for the locks that name it."""

@@ -61,11 +61,20 @@ class Records:
         stored: dict[str, Any] = {**self._write_rows(0, values), "salt": salt}
         self.history.commit(Attach(**self._bound, **stored, source=source, environment=environment))
 
-    def write_arrays(self, name: str, arrays: dict[str, NDArray[Any]]) -> None:
-        """Unless an interrupted run has committed them."""
+    def write_arrays(
+        self,
+        name: str,
+        arrays: dict[str, NDArray[Any]],
+        chunk: int | None = None,
+        self_check: float | None = None,
+    ) -> None:
+        """Unless an interrupted run has committed them. With `chunk`, they are the outputs from
+        which that chunk's rows are derived."""
         if arrays and (file := f"{name}.safetensors") not in self.progress.files:
+            arrays = {key: np.asarray(array, order="C") for key, array in arrays.items()}
             data = safetensors.numpy.save(arrays, metadata={_BINDING: self.attempt.binding})
-            self.history.commit(Part(**self._bound, **self._write(file, data)))
+            stored = self._write(file, data)
+            self.history.commit(Part(**self._bound, **stored, chunk=chunk, self_check=self_check))
 
     def note_recheck(self, changed: list[str], difference: float) -> None:
         self.history.commit(Recheck(**self._bound, changed=changed, difference=difference))

@@ -6,6 +6,7 @@ from typing import Any
 
 import polars as pl
 
+from lawful_prereg.endpoints import derived
 from lawful_prereg.errors import InvalidInput, Problems, Refused
 from lawful_prereg.seal.canonical import digest_file
 from lawful_prereg.seal.gate import pass_gate
@@ -42,7 +43,7 @@ def attach(paths: StudyPaths, measurement: str, file: Path) -> dict[str, Any]:
 
 
 def rows_of(paths: StudyPaths, measurement: str) -> pl.DataFrame:
-    return Records(History(paths), measurement).read()
+    return derived.read_rows(History(paths), measurement)
 
 
 def export(paths: StudyPaths, measurement: str, file: Path) -> dict[str, Any]:

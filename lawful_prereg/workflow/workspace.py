@@ -252,11 +252,14 @@ class Workspace:
         rows: int = 20,
         model: PathLike | None = None,
         device: str | None = None,
+        trust_code: bool = False,
     ) -> Json:
         """Recompute a sample of each measurement's rows on the plain path."""
         from lawful_prereg.workflow.replaying import replay
 
-        return replay(self._paths(study), seed, rows, Path(model) if model else None, device)
+        return replay(
+            self._paths(study), seed, rows, Path(model) if model else None, device, trust_code
+        )
 
     @_verb
     def sign(self, study: str, key: PathLike) -> Json:

@@ -5,6 +5,7 @@ from typing import Any
 
 from lawful_prereg.audit.exposure import Neighbour, exposure, neighbours
 from lawful_prereg.audit.findings import Audit
+from lawful_prereg.audit.recordings import inputs_of
 from lawful_prereg.checks.leakage import waive
 from lawful_prereg.endpoints.evidence import exposure_of
 from lawful_prereg.seal.history import History
@@ -49,17 +50,20 @@ def check_exposure(history: History, audit: Audit) -> None:
             if {*derived.by} - {*recorded.by} or {*derived.seen} - {*recorded.seen}:
                 audit.broken.append(
                     f"{history.paths.name(history.paths.ledger)}: line {begun.seq + 1} leaves out "
-                    f"that {', '.join(derived.by)} had run these prompts"
+                    f"that {', '.join(derived.by)} had run these {inputs_of(lock)}"
                 )
             later = {entry.digest for entry in history.ledger.entries[begun.seq :]}
             unordered = [_before(other, history.paths.study, later) for other in others]
             messages += [
-                f"{study} ran these prompts, and nothing shows that it did so after this study"
+                f"{study} ran these {inputs_of(lock)}, and nothing shows that it did so after "
+                "this study"
                 for study in sorted({*exposure(lock, name, unordered).by} - {*recorded.by})
             ]
         if (known := recorded or now).seen:
             by = ", ".join(known.by)
-            messages.append(f"{len(known.seen)} test prompts had been run on this model by {by}")
+            messages.append(
+                f"{len(known.seen)} test {inputs_of(lock)} had been run on this model by {by}"
+            )
         if lock.protocol.role == "confirmatory" and table.use == "test":
             findings += [Finding(check="exposure", subject=name, message=m) for m in messages]
     audit.findings += waive(findings, lock.protocol.waivers)

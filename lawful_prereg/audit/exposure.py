@@ -7,6 +7,7 @@ Each `start` cites the heads of the other ledgers, so the order of two studies n
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from lawful_prereg.audit.recordings import network_of, recordings_of, repeated_recordings
 from lawful_prereg.checks.leakage import fitting_texts
 from lawful_prereg.checks.overlap import nearest
 from lawful_prereg.errors import LawfulError, Refused
@@ -33,13 +34,19 @@ class Neighbour:
     def head(self) -> str:
         return self.history.ledger.entries[self.length - 1].digest
 
-    def tables(self, model: PinnedModel, started: bool) -> Iterator[tuple[Lock, str]]:
-        """Its measurements on this model: those that were started, or all that were frozen."""
+    def tables(self, model: PinnedModel | str, started: bool) -> Iterator[tuple[Lock, str]]:
+        """Its measurements on a language model, or on the network with these weights: those that
+        were started, or all that were frozen."""
         for entry in self.history.ledger.entries[: self.length]:
             if isinstance(entry.body, ledger.Start if started else ledger.Locking):
                 lock = self.history.locks[entry.body.version - 1]
                 for name in getattr(entry.body, "exposure", lock.tables):
-                    if (key := lock.tables[name].model) and same_model(lock.models[key], model):
+                    if isinstance(model, str):
+                        same = network_of(lock) == model
+                    else:
+                        key = lock.tables[name].model
+                        same = key is not None and same_model(lock.models[key], model)
+                    if same:
                         yield lock, name
 
 
@@ -50,8 +57,9 @@ def same_model(one: PinnedModel, other: PinnedModel) -> bool:
 
 def neighbours(paths: StudyPaths, lock: Lock) -> list[Neighbour]:
     """The workspace's other frozen studies on this lock's models."""
-    found = []
-    for study in frozen_studies(paths.root) if lock.models else []:
+    found, network = [], network_of(lock)
+    models: list[PinnedModel | str] = [network] if network else [*lock.models.values()]
+    for study in frozen_studies(paths.root) if models else []:
         if study != paths.study:
             try:
                 history = History(StudyPaths(paths.root, study))
@@ -59,13 +67,15 @@ def neighbours(paths: StudyPaths, lock: Lock) -> list[Neighbour]:
                 cause = f"what {study} has run cannot be read, so exposure is unknown:"
                 raise Refused(cause, *error.problems) from None
             neighbour = Neighbour(history, len(history.ledger.entries))
-            if any(any(neighbour.tables(model, started=False)) for model in lock.models.values()):
+            if any(any(neighbour.tables(model, started=False)) for model in models):
                 found.append(neighbour)
     return found
 
 
 def exposure(lock: Lock, measurement: str, others: list[Neighbour]) -> ledger.Exposure:
     table = lock.tables[measurement]
+    if network := network_of(lock):
+        return _of_recordings(lock, measurement, network, others)
     if not table.model or not (ids := table.prompts):
         return ledger.Exposure()
     model, texts = lock.models[table.model], _contents(lock, measurement)
@@ -90,9 +100,31 @@ def exposure(lock: Lock, measurement: str, others: list[Neighbour]) -> ledger.Ex
             by.append(other.study)
         if table.use == "test" and (found if tested == read else repeated_in(tested)):
             siblings.append(other.study)
-    own = [endpoint for endpoint in lock.endpoints.items if endpoint.from_ == measurement]
-    suggested = sorted(endpoint.id for endpoint in own if _essence(endpoint) in known_endpoints)
+    suggested = _suggested(lock, measurement, known_endpoints)
     return ledger.Exposure(seen=sorted(seen), by=by, siblings=siblings, suggested=suggested)
+
+
+def _of_recordings(
+    lock: Lock, measurement: str, network: str, others: list[Neighbour]
+) -> ledger.Exposure:
+    own = recordings_of(lock, measurement, "test")
+    seen, by, siblings, known_endpoints = set[str](), [], [], list[object]()
+    for other in others:
+        started = list(other.tables(network, started=True))
+        if found := repeated_recordings(own, started, "search", "test"):
+            seen.update(found)
+            by.append(other.study)
+        if repeated_recordings(own, other.tables(network, started=False), "test"):
+            siblings.append(other.study)
+        for theirs, name in started:
+            known_endpoints += [_essence(e) for e in theirs.endpoints.items if e.from_ == name]
+    suggested = _suggested(lock, measurement, known_endpoints)
+    return ledger.Exposure(seen=sorted(seen), by=by, siblings=siblings, suggested=suggested)
+
+
+def _suggested(lock: Lock, measurement: str, known: list[object]) -> list[str]:
+    own = [endpoint for endpoint in lock.endpoints.items if endpoint.from_ == measurement]
+    return sorted(endpoint.id for endpoint in own if _essence(endpoint) in known)
 
 
 def _contents(lock: Lock, measurement: str) -> list[str]:

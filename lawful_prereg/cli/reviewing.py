@@ -59,6 +59,7 @@ def audit(study: str | None, **trust: Any) -> Json:
 @click.option("--seed", type=int, help="Picks the rows. By default a fresh one.")
 @click.option("--rows", type=int, default=20, show_default=True, help="For each measurement.")
 @click.option("--model", type=FILE, help="Your copy of a model that is not on the Hub.")
+@click.option("--trust-code", is_flag=True, help="Execute the Python that the study pins.")
 @device_option
 def replay(study: str, **options: Any) -> Json:
     """Recompute a sample of stored rows on the plain path."""

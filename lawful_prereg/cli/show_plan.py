@@ -86,6 +86,8 @@ def ran(done: Json) -> Iterator[str]:
         gap = table["self_check"]
         agreement = "" if gap is None else f"; the plain path agrees to {gap:.1e}"
         yield f"Sealed {name}: {table['rows']:,} rows{agreement}"
+        if table.get("refusal"):
+            yield f"  No circuit: {table['refusal']}"
     for name in done["to_attach"]:
         yield f"Waiting for `lawful attach {done['study']} {name} FILE`"
     if not done["ran"] and not done["to_attach"]:

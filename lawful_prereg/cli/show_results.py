@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import click
 
 from lawful_prereg.cli.base import Json
+from lawful_prereg.cli.show_circuits import circuit_notes, circuit_rows
 
 _POINTS_SHOWN = 50
 
@@ -65,6 +66,9 @@ def _endpoints(endpoints: Json) -> Iterator[str]:
 
 def results(done: Json) -> Iterator[str]:
     yield f"{done['study']}: {done['title']}"
+    for name, found in done.get("circuits", {}).items():
+        yield from circuit_notes(name, found)
+        yield from table(circuit_rows(found), "  ")
     yield from _endpoints(done["endpoints"])
     yield from (f"Rule {name}: {outcome}" for name, outcome in done["rules"].items())
     for name, selection in done["selections"].items():

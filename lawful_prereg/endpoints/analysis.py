@@ -8,6 +8,7 @@ from typing import Any
 import polars as pl
 
 from lawful_prereg.endpoints.context import Context
+from lawful_prereg.endpoints.derived import read_rows, summaries
 from lawful_prereg.endpoints.evaluate import select
 from lawful_prereg.endpoints.evidence import evidence_of, exposure_of, is_confirmatory, weakest
 from lawful_prereg.endpoints.verdicts import Json, judge
@@ -41,7 +42,7 @@ def loader(history: History, lock: Lock) -> Callable[[str], pl.DataFrame]:
         # A value that no endpoint names, even by its bare name, need not be sorted or kept.
         bare = {name: json.dumps(name.rpartition(".")[2])[1:] for name in records.table.values}
         unused = [name for name, ending in bare.items() if ending not in definitions]
-        return sorted_by_key(records.read().drop(unused), records.table)
+        return sorted_by_key(read_rows(history, measurement, lock).drop(unused), records.table)
 
     return load
 
@@ -97,7 +98,7 @@ def headline(history: History) -> Json:
         "rules": judged["rules"],
         "selections": judged["selections"],
         "endpoints": judged["endpoints"],
-    }
+    } | ({"circuits": pooled} if (pooled := summaries(history, lock)) else {})
 
 
 def selection_outcome(history: History, name: str, lock: Lock | None = None) -> Any:

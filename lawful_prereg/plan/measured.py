@@ -9,7 +9,9 @@ from lawful_prereg.plan.folders import find_model, local_folder
 from lawful_prereg.plan.planner import Planner
 from lawful_prereg.seal.canonical import digest_json
 from lawful_prereg.seal.pins import model_changes, pin_model_files, pinned_file_changes
+from lawful_prereg.spec.circuit import LawMeasurement
 from lawful_prereg.spec.lock import Encoding, Lock, PinnedModel, Table, pack
+from lawful_prereg.spec.protocol import LanguageModel
 
 _WITHOUT_MODEL = ("table", "rating")
 FIELDS = (
@@ -36,12 +38,17 @@ def resolve_measured(
         return {name: getattr(previous, name) for name in FIELDS}, {}
     planner, name = Planner(draft), draft.paths.name(draft.paths.draft)
     measurements, models = draft.protocol.measurements, {}
-    if any(m.kind not in _WITHOUT_MODEL for m in measurements):
+    on_prompts = [
+        m
+        for m in measurements
+        if m.kind not in _WITHOUT_MODEL and not isinstance(m, LawMeasurement)
+    ]
+    if on_prompts:
         with problems.at():
             models["model"] = planner.pinned = _pin_model(planner, previous)
     tables = planner.tables
     for measurement in measurements:
-        if models or measurement.kind in _WITHOUT_MODEL:
+        if models or measurement not in on_prompts:
             with problems.at(f"{name}: measurement {measurement.id}"):
                 tables[measurement.id] = kind_module(measurement.kind).plan(measurement, planner)
     for study, weights in planner.earlier.models:
@@ -68,11 +75,13 @@ def _pin_model(planner: Planner, previous: Lock | None) -> PinnedModel:
     place = f"{paths.name(paths.draft)}: model"
     if spec is None:
         raise InvalidInput(f"{place}: is required, since a measurement needs one")
+    if not isinstance(spec, LanguageModel):
+        raise InvalidInput(f"{place}: a measurement on prompts needs a language model")
     revision, before = spec.revision, previous and previous.protocol.model
     if (
         previous
         and previous.models
-        and before
+        and isinstance(before, LanguageModel)
         and (before.id, before.revision) == (spec.id, revision)
     ):
         revision = previous.models["model"].commit  # An amendment does not follow a moving branch.
@@ -126,6 +135,8 @@ def binding(draft: Draft, measured: dict[str, Any], measurement: str) -> str:
     depends: dict[str, Any] = {"spec": spec.dump(), "table": table.dump()}
     if spec.kind == "rating":
         depends["sources"] = [binding(draft, measured, n) for n in sorted(spec.sets.measurements())]
+    if isinstance(spec, LawMeasurement):
+        depends["seed"] = draft.protocol.seed
     if table.model:
         model: PinnedModel = measured["models"][table.model]
         depends |= {

@@ -32,6 +32,8 @@ from lawful_prereg.spec.base import parse
 from lawful_prereg.spec.lock import Lock
 
 State = Literal["nothing run", "run in part", "sealed"]
+TRACE = "trace-"
+"""Begins the name of each file of an adaptive measurement's trace, which is output too."""
 _RECORD_FILE = re.compile(r"part-\d+\.parquet|[a-z0-9-]+\.(safetensors|json)")
 
 
@@ -208,6 +210,7 @@ class History:
                     if body.chunk is not None:
                         require(body.chunk not in progress.chunks, "commits a chunk twice")
                         progress.chunks[body.chunk] = body
+                    if body.chunk is not None or body.file.startswith(TRACE):
                         self._first_output = self._first_output or self.lock
                 if isinstance(body, events.Seal | events.Attach):
                     whole = sorted(progress.chunks) == list(range(len(table.chunks)))

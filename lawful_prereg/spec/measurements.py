@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from lawful_prereg.spec.base import Labels, Name, Scalar, Spec, Text, distinct, exactly_one
+from lawful_prereg.spec.circuit import LawMeasurement
 from lawful_prereg.spec.lenses import FitLens
 from lawful_prereg.spec.prompts import Answers
 from lawful_prereg.spec.rating import Rating
@@ -163,6 +164,15 @@ class Attached(Spec):
 
 
 Measurement = Annotated[
-    Score | Steer | Generate | Patch | Capture | Readout | FitLens | Attached | Rating,
+    Score
+    | Steer
+    | Generate
+    | Patch
+    | Capture
+    | Readout
+    | FitLens
+    | Attached
+    | Rating
+    | LawMeasurement,
     Field(discriminator="kind"),
 ]

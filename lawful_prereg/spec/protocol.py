@@ -2,9 +2,10 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
 
 from lawful_prereg.spec.base import File, Name, Spec, Text, distinct
+from lawful_prereg.spec.circuit import TorchModel
 from lawful_prereg.spec.conditions import Match
 from lawful_prereg.spec.lenses import LensSource
 from lawful_prereg.spec.measurements import Measurement
@@ -35,6 +36,22 @@ class LanguageModel(Spec):
     dtype: Dtype = "float32"
     attention: Attention | None = None
     """By default `sdpa` where the architecture has it and it is exact, or else `eager`."""
+
+
+def _kind(model: object) -> object:
+    return (
+        model.get("kind", "language")
+        if isinstance(model, dict)
+        else getattr(model, "kind", "language")
+    )
+
+
+Model = Annotated[
+    Annotated[LanguageModel, Tag("language")] | Annotated[TorchModel, Tag("torch")],
+    Discriminator(
+        _kind, custom_error_type="kind", custom_error_message='kind must be "language" or "torch"'
+    ),
+]
 
 
 class Manifests(Spec):
@@ -78,7 +95,7 @@ class Protocol(File):
     claim_limits: str = ""
     role: Literal["development", "confirmatory", "exploratory"]
     seed: int = Field(ge=0)
-    model: LanguageModel | None = None
+    model: Model | None = None
     manifests: Manifests = Manifests()
     lenses: dict[Name, LensSource] = {}
     """Besides these, an earlier `fit_lens` of this study is a lens under its id."""

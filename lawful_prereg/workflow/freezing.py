@@ -3,6 +3,7 @@
 from typing import Any
 
 from lawful_prereg.audit.exposure import exposure, neighbours
+from lawful_prereg.audit.recordings import inputs_of
 from lawful_prereg.endpoints.outputs import clear_analysis
 from lawful_prereg.errors import InvalidInput, Refused
 from lawful_prereg.plan.build import Plan, build_plan
@@ -67,7 +68,7 @@ def _describe(paths: StudyPaths, plan: Plan) -> Json:
     for name, table in lock.tables.items():
         if table.use == "test" and (found := exposure(lock, name, others)).seen:
             notes.append(
-                f"{len(found.seen)} prompts of {name} have been run on this model by "
+                f"{len(found.seen)} {inputs_of(lock)} of {name} have been run on this model by "
                 f"{', '.join(found.by)}; a first run now would not be confirmatory"
             )
     return {

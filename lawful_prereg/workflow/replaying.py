@@ -8,11 +8,13 @@ import numpy as np
 
 from lawful_prereg.endpoints.analysis import require_intact
 from lawful_prereg.errors import InvalidInput, Refused, show
+from lawful_prereg.measure.pinned_code import blaming_pinned_code
 from lawful_prereg.plan.folders import local_folder, locate
 from lawful_prereg.seal.gate import pass_gate, require_frozen_model
 from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import StudyPaths
 from lawful_prereg.seal.pins import pinned_file_changes
+from lawful_prereg.spec.circuit import TorchModel
 from lawful_prereg.spec.lock import Lock, PinnedModel, Table
 from lawful_prereg.stats.stream import Stream
 from lawful_prereg.store.records import FITTED, Records
@@ -23,12 +25,22 @@ if TYPE_CHECKING:
 
 
 def replay(
-    paths: StudyPaths, seed: int | None, rows: int, model: Path | None, device: str | None
+    paths: StudyPaths,
+    seed: int | None,
+    rows: int,
+    model: Path | None,
+    device: str | None,
+    trust_code: bool = False,
 ) -> dict[str, Any]:
     if rows < 1:
         raise InvalidInput("rows: give 1 or more")
     history = pass_gate(paths, None).history
     require_intact(history)
+    if not trust_code and any(isinstance(k.protocol.model, TorchModel) for k in history.locks):
+        raise InvalidInput(
+            f"replaying {paths.study} executes its author's Python with your rights. Read the "
+            "`code` files that its protocol names, then give --trust-code"
+        )
     seed = secrets.randbelow(10**9) if seed is None else seed
     replayed: dict[str, Any] = {}
     unverified: dict[str, str] = {}
@@ -39,24 +51,30 @@ def replay(
             folder = paths.name(records.progress.folder)
             if not records.progress.sealed or folder in replayed or folder in unverified:
                 continue
-            if not table.model:
+            if table.provenance == "attached":
                 unverified[folder] = "it was attached"
                 continue
             if absent := _withheld_inputs(history, lock, name):
                 unverified[folder] = f"it needs {absent[0]}, which was withheld"
                 continue
-            with enough_memory():
+            with blaming_pinned_code(lock), enough_memory():
                 try:
                     if changes := list(pinned_file_changes(paths, lock)):
                         raise Refused(*changes)
-                    if table.model not in engines:
+                    if table.model and table.model not in engines:
                         engines[table.model] = _load(paths, lock.models[table.model], model, device)
                 except Refused as error:
                     if lock is history.lock:
                         raise
                     unverified[folder] = f"an amendment replaced its inputs ({error.problems[-1]})"
                     continue
-                replayed[folder] = _recompute(engines[table.model], lock, records, seed, rows)
+                if table.model:
+                    replayed[folder] = _recompute(engines[table.model], lock, records, seed, rows)
+                else:
+                    from lawful_prereg.workflow import law_runs
+
+                    job = law_runs.law_job(history, lock, name, device)
+                    replayed[folder] = law_runs.replay(job, seed, rows)
     return {"study": paths.study, "seed": seed, "replayed": replayed, "unverified": unverified}
 
 

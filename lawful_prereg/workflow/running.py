@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 from lawful_prereg.audit.exposure import exposure, neighbours
 from lawful_prereg.errors import RunFailed
 from lawful_prereg.measure import kind_module
+from lawful_prereg.measure.pinned_code import blaming_pinned_code
 from lawful_prereg.plan.folders import locate
 from lawful_prereg.seal.gate import Frozen, pass_gate
 from lawful_prereg.seal.layout import StudyPaths
 from lawful_prereg.seal.writer import writing
+from lawful_prereg.spec.circuit import TorchModel
 from lawful_prereg.spec.ledger import Environment, Start
 from lawful_prereg.spec.lock import Lock, PinnedModel
 from lawful_prereg.stats.stream import Stream
@@ -34,7 +36,7 @@ def run(paths: StudyPaths, device: str | None, progress: OnProgress | None) -> d
     due = [name for name in history.unsealed() if lock.tables[name].provenance != "attached"]
     ran: dict[str, Any] = {}
     if due or history.ledger.torn or history.uncommitted()[0]:
-        with writing(history), enough_memory():
+        with writing(history), blaming_pinned_code(lock), enough_memory():
             ran = _execute(frozen, due, device, progress or (lambda *_: None)) if due else {}
     return {
         "study": paths.study,
@@ -85,8 +87,21 @@ def _execute(
     for name in (name for name, lens in lock.lenses.items() if lens.hub):
         for fit in range(lock.lenses[name].fits):  # Checked before any weights are loaded.
             Lenses(lock, history.paths.root).path(f"{name}/{fit}")
-    engine = load_engine(lock.models["model"], frozen.folders["model"], device)
     attempts = {name: Records(history, name) for name in due}
+    if isinstance(lock.protocol.model, TorchModel):
+        from lawful_prereg.workflow import law_runs
+
+        due = [m.id for m in lock.protocol.measurements if m.id in due]  # Circuits come first.
+        jobs = {name: law_runs.law_job(history, lock, name, device) for name in due}
+
+        def complete(name: str) -> dict[str, Any]:
+            return law_runs.complete(jobs.pop(name), here, progress)
+    else:
+        engine = load_engine(lock.models["model"], frozen.folders["model"], device)
+
+        def complete(name: str) -> dict[str, Any]:
+            return _Run(engine, attempts[name]).complete(here, progress)
+
     for name, records in attempts.items():
         progress(name, records.stored_rows(), records.table.rows)
     here, others = (
@@ -101,9 +116,7 @@ def _execute(
             others={other.study: other.head for other in others},
         )
     )
-    return {
-        name: _Run(engine, records).complete(here, progress) for name, records in attempts.items()
-    }
+    return {name: complete(name) for name in due}
 
 
 class _Run:

@@ -8,6 +8,8 @@ import polars as pl
 import pytest
 
 from lawful_prereg import Workspace
+from lawful_prereg.engine import runner
+from lawful_prereg.engine.circuit.bench import Rig
 from lawful_prereg.errors import InvalidInput, Refused, RunFailed
 from lawful_prereg.measure import circuit
 from lawful_prereg.store.records import Records
@@ -109,6 +111,26 @@ def test_an_interrupted_run_resumes_to_the_same_bytes(workspace, planted, monkey
         workspace.run("study")
     workspace.run("study")
     assert stored(workspace, "study") == stored(workspace, "whole")
+
+
+@pytest.mark.parametrize("rows", [0, 7])
+def test_a_resume_elsewhere_rechecks_what_is_stored(workspace, planted, monkeypatch, rows):
+    def dying(job, rig, chunk):
+        if chunk == rows // 7:
+            raise KeyboardInterrupt
+        return outputs(job, rig, chunk)
+
+    workspace.freeze(planted())
+    outputs, observed = circuit.Job.outputs, Rig.observed
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(circuit.Job, "outputs", dying)
+        workspace.run("study")
+    monkeypatch.setattr(runner, "describe_device", lambda _: {"device": "another"})
+    with monkeypatch.context() as patch, pytest.raises(RunFailed, match="Resume where it began"):
+        patch.setattr(Rig, "observed", lambda *given: observed(*given) * 1.01)
+        workspace.run("study")
+    workspace.run("study")
+    assert '"recheck"' in (workspace.root / "protocols/study.frozen/ledger.jsonl").read_text()
 
 
 def test_a_trace_that_does_not_follow_the_rule_is_refused(workspace, planted, monkeypatch):

@@ -174,14 +174,25 @@ def test_a_radar_in_line_sees_the_subject_come_or_go(tmp_path, side, sign):
     assert data[0, :, :, 0].mean(axis=1).min() == pytest.approx(3)
 
 
-@pytest.mark.parametrize("name", ["02_01", "07_01", "07_12", "82_08"])
+@pytest.mark.parametrize(
+    ("name", "span", "least"),
+    [
+        ("02_01", None, 0.95),
+        ("07_01", None, 0.95),
+        ("82_08", None, 0.95),
+        ("07_12", [0.0, 2.17], 0.95),  # Its last frame lacks a marker.
+        ("16_08", [0.1, 2.0], 0.9),  # No walk: it starts so fast that a leg aliases.
+    ],
+)
 @pytest.mark.parametrize("side", ["ahead", "behind"])
-def test_the_shipped_network_follows_the_law_on_captured_walks(shipped, outside_data, name, side):
-    span = [0.0, 2.17] if name == "07_12" else None  # Its last frame lacks a marker.
+def test_the_shipped_network_follows_the_law_on_captured_motion(
+    shipped, outside_data, name, span, least, side
+):
     recording = load(outside_data / f"mocap/{name}.c3d", radar={"side": side}, span=span)
     m0, gain = scored(shipped, [recording.data])
-    assert m0 >= 0.95
-    assert gain == pytest.approx(1, abs=0.15)
+    print(f"{name}, radar {side}: M0 {m0:.3f}, gain {gain:.2f}")
+    assert m0 >= least
+    assert gain == pytest.approx(1, abs=0.1)
 
 
 def test_other_captured_motion_loads_or_is_refused_with_its_cause(outside_data):

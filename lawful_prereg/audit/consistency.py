@@ -13,6 +13,7 @@ from lawful_prereg.spec.layers import LayerSet
 from lawful_prereg.spec.ledger import Amend, Attach, Part, Seal
 from lawful_prereg.spec.lock import Lock
 from lawful_prereg.spec.prompts import PromptsManifest
+from lawful_prereg.spec.unions import MODEL, table_name
 
 
 def inconsistencies(history: History) -> Iterator[str]:
@@ -71,14 +72,22 @@ def _within(lock: Lock) -> Iterator[str]:
     if [item.content for each in development for item in each.expand()] != lock.development:
         yield "its development prompts differ from their source"
     sets = {k: v for p in listed.layers for k, v in lock.sources[p].content["sets"].items()}
+    owners = {name: (written, MODEL) for name, written in sets.items()}
+    for model, named in lock.protocol.models.items():
+        replaced = {name: chosen.dump() for name, chosen in named.overrides.layers.items()}
+        owners |= {table_name(name, model): (v, model) for name, v in (sets | replaced).items()}
     for name, layers in lock.layers.items():
-        if layers not in _layers(lock, parse(LayerSet, sets[name], name)):
+        if layers not in _layers(lock, parse(LayerSet, owners[name][0], name), owners[name][1]):
             yield f"its layer set {name} differs from its source"
     prompts = {item.id: item.labels for item in lock.prompts}
     for name, table in lock.tables.items():
         steered = [r for r in lock.directions if r.members()[0] in table.levels("direction")]
         entities = {"prompt": prompts, "donor": prompts, "direction": member_labels(steered)}
-        for axis in table.axes if table.model else []:
+        for axis in (
+            table.axes
+            if table.model and table.provenance == "computed"
+            else table.axes[: bool(table.model)]
+        ):
             for column, values in axis.labels.items():
                 key, _, label = column.partition(".")
                 if key in entities and values != [
@@ -87,13 +96,13 @@ def _within(lock: Lock) -> Iterator[str]:
                     yield f"the labels {column} of {name} differ from their source"
 
 
-def _layers(lock: Lock, written: LayerSet) -> list[Any]:
+def _layers(lock: Lock, written: LayerSet, model: str) -> list[Any]:
     """What a layer set can resolve to."""
     if wanted := written.selection:
         return [
             [k.chosen] for k in lock.links if (k.study, k.selection) == (wanted.study, wanted.id)
         ]
-    return [written.resolve(model.blocks) for model in lock.models.values()]
+    return [written.resolve(lock.models[model].blocks)]
 
 
 def _as_far_as(written: Any, resolved: Any) -> Any:

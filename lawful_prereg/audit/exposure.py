@@ -92,7 +92,9 @@ def exposure(lock: Lock, measurement: str, others: list[Neighbour]) -> ledger.Ex
         for theirs, name in other.tables(model, started=True):
             run = theirs.tables[name]
             read.update(_contents(theirs, name), fitting_texts(theirs, run.directions), run.texts)
-            known_endpoints += [_essence(e) for e in theirs.endpoints.items if e.from_ == name]
+            known_endpoints += [
+                _essence(e) for e in theirs.endpoints.items if name in theirs.tables_of(e.from_)
+            ]
         for theirs, name in other.tables(model, started=False):
             tested.update(_contents(theirs, name) if theirs.tables[name].use == "test" else ())
         if found := repeated_in(read):
@@ -117,13 +119,15 @@ def _of_recordings(
         if repeated_recordings(own, other.tables(network, started=False), "test"):
             siblings.append(other.study)
         for theirs, name in started:
-            known_endpoints += [_essence(e) for e in theirs.endpoints.items if e.from_ == name]
+            known_endpoints += [
+                _essence(e) for e in theirs.endpoints.items if name in theirs.tables_of(e.from_)
+            ]
     suggested = _suggested(lock, measurement, known_endpoints)
     return ledger.Exposure(seen=sorted(seen), by=by, siblings=siblings, suggested=suggested)
 
 
 def _suggested(lock: Lock, measurement: str, known: list[object]) -> list[str]:
-    own = [endpoint for endpoint in lock.endpoints.items if endpoint.from_ == measurement]
+    own = [e for e in lock.endpoints.items if measurement in lock.tables_of(e.from_)]
     return sorted(endpoint.id for endpoint in own if _essence(endpoint) in known)
 
 

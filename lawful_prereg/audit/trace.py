@@ -16,7 +16,9 @@ def trace(history: History, endpoints: list[str]) -> dict[str, Any]:
         traced[name] = {
             "lock": history.digests[lock.version - 1],
             "methods": lock.methods,
-            "measurements": {m: _origin(history, lock, m) for m in sorted(endpoint.measurements())},
+            "measurements": {
+                m: _origin(history, lock, m) for m in lock.tables_of(*endpoint.measurements())
+            },
             "links": [link.dump() for link in lock.links],
         }
     return traced

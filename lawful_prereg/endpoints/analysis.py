@@ -36,13 +36,13 @@ def loader(history: History, lock: Lock) -> Callable[[str], pl.DataFrame]:
 
     @functools.cache
     def load(measurement: str) -> pl.DataFrame:
-        records = Records(history, measurement, lock)
-        if not records.progress.sealed and lock is not history.lock:
+        table = lock.readable[measurement]
+        if {*history.unsealed(lock)} & {*lock.tables_of(measurement)} and lock is not history.lock:
             raise InvalidInput(f"{measurement} was amended before its records were sealed")
         # A value that no endpoint names, even by its bare name, need not be sorted or kept.
-        bare = {name: json.dumps(name.rpartition(".")[2])[1:] for name in records.table.values}
+        bare = {name: json.dumps(name.rpartition(".")[2])[1:] for name in table.values}
         unused = [name for name, ending in bare.items() if ending not in definitions]
-        return sorted_by_key(read_rows(history, measurement, lock).drop(unused), records.table)
+        return sorted_by_key(read_rows(history, measurement, lock).drop(unused), table)
 
     return load
 
@@ -129,7 +129,7 @@ def _definitions(lock: Lock) -> dict[str, object]:
 
     def definition(endpoint: Endpoint) -> object:
         families = [family for family in lock.endpoints.families if endpoint.id in family.endpoints]
-        records = [lock.attempts[name] for name in sorted(endpoint.measurements())]
+        records = [lock.attempts[name] for name in lock.tables_of(*endpoint.measurements())]
         return endpoint, families, records, lock.protocol.seed
 
     return {endpoint.id: definition(endpoint) for endpoint in lock.endpoints.items}

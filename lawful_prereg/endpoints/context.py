@@ -62,7 +62,7 @@ class Context:
     def of(cls, lock: Lock, load: Callable[[str], pl.DataFrame], name: str) -> "Context":
         """For the analysis of one endpoint or selection."""
         texts = {item.id: item.content for item in lock.prompts}
-        return cls(lock.tables, load, lock.carried[name], None, texts, lock.cohorts)
+        return cls(lock.readable, load, lock.carried[name], None, texts, lock.cohorts)
 
     def source(self, pipeline: Pipeline) -> Sheet:
         if pipeline.from_ not in self.tables:

@@ -16,8 +16,8 @@ from lawful_prereg.endpoints.circuit_trace import (
 from lawful_prereg.errors import Refused
 from lawful_prereg.seal.history import History
 from lawful_prereg.spec.circuit import TorchModel
-from lawful_prereg.spec.lock import Lock
-from lawful_prereg.store.frames import schema
+from lawful_prereg.spec.lock import Lock, Table
+from lawful_prereg.store.frames import PlannedRows, schema
 from lawful_prereg.store.records import Records
 
 
@@ -35,6 +35,10 @@ def derivation(history: History, lock: Lock, measurement: str) -> Derivation:
 def read_rows(history: History, measurement: str, lock: Lock | None = None) -> pl.DataFrame:
     """Any measurement's rows, with their labels."""
     lock = lock or history.lock
+    if measurement not in lock.tables and (names := lock.tables_of(measurement)):
+        table = lock.readable[measurement]
+        values = (_widened(Records(history, name, lock).read(), table) for name in names)
+        return PlannedRows(table).frame().hstack(pl.concat(values))
     records = Records(history, measurement, lock)
     if not law_measurement(lock, measurement):
         return records.read()
@@ -42,6 +46,16 @@ def read_rows(history: History, measurement: str, lock: Lock | None = None) -> p
     rows = [row for rows in derived.by_recording(parts) for row in rows]
     values = pl.DataFrame(rows, schema=schema(records.table, records.table.values))
     return records.planned.frame().hstack(values)
+
+
+def _widened(rows: pl.DataFrame, table: Table) -> pl.DataFrame:
+    """One model's values, with its states padded by zeros to the widest model's."""
+    for name, wanted in schema(table, table.values).items():
+        if width := table.columns[name].width:
+            states = rows[name].to_numpy()
+            padded = np.pad(states, ((0, 0), (0, width - states.shape[1])))
+            rows = rows.with_columns(pl.Series(name, padded).cast(wanted))
+    return rows.select(table.values)
 
 
 def summaries(history: History, lock: Lock) -> dict[str, Any]:

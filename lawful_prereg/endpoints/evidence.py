@@ -45,7 +45,7 @@ def evidence_of(
     history: History, lock: Lock, endpoint: Endpoint | None, post_hoc: bool
 ) -> Evidence:
     """Of an endpoint, or else of all the records."""
-    measurements = endpoint.measurements() if endpoint else set(lock.tables)
+    measurements = lock.tables_of(*endpoint.measurements()) if endpoint else list(lock.tables)
     exposures = [found for name in measurements if (found := exposure_of(history, lock, name))]
     if post_hoc:
         rank = POST_HOC if endpoint and endpoint.pass_if else DISPLAY
@@ -64,6 +64,6 @@ def is_confirmatory(history: History, lock: Lock) -> bool:
     return (
         lock.protocol.role == "confirmatory"
         and any(endpoint.inferential for endpoint in primaries)
-        and all(lock.tables[endpoint.from_].use == "test" for endpoint in primaries)
+        and all(lock.readable[endpoint.from_].use == "test" for endpoint in primaries)
         and all(label.rank < INSPECTED and not label.unverified for label in labels)
     )

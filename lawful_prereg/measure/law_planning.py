@@ -1,7 +1,6 @@
 """Planning a law measurement. It reads the recordings and the weights' names, and executes none of
 the user's code."""
 
-import ast
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -26,6 +25,8 @@ class LawPlanning(Protocol):
 
     def pin(self, file: str) -> tuple[Path, str]:
         """Pin a file of the workspace, and give its place and digest."""
+
+    def pin_code(self, file: str) -> dict[str, str]: ...
 
 
 class LawPlan:
@@ -148,10 +149,7 @@ class LawPlan:
         return path
 
     def _require_code(self, file: str) -> None:
-        try:
-            ast.parse(self._locate(file).read_bytes())
-        except SyntaxError as error:
-            raise InvalidInput(f"code: {file}: line {error.lineno}: {error.msg}") from None
+        self.files |= self.planning.pin_code(file)
 
     def _require_weights(self) -> None:
         file = self.model.weights

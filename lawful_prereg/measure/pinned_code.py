@@ -1,10 +1,16 @@
-"""Running the user's pinned Python: the only place where a workspace's code is executed."""
+"""Running the user's pinned Python: the only place where a workspace's code is executed.
 
+The very bytes that are executed are the ones hashed. A pinned file imports others as if its own
+folder, and then the workspace's root, were on the path, but only those that the lock pins.
+"""
+
+import importlib.abc
+import importlib.machinery
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from types import ModuleType
 from typing import Any
 
@@ -17,25 +23,82 @@ from lawful_prereg.spec.lock import Lock
 _PINNED = "<pinned> "
 
 
-def build(lock: Lock, root: Path, file: str, name: str) -> Any:
-    """Call `name()` of a pinned file. The very bytes that are executed are the ones hashed."""
-    source = inside(root, file).read_bytes()
-    if (digest := digest_bytes(source)) != lock.files[file]:
-        raise Refused(f"{file}: the pinned file has changed")
-    module = ModuleType(f"lawful_pinned_{digest[-16:]}")
+def candidates(entry: str, module: str) -> list[str]:
+    """The files of the workspace that a module's name could mean to the file `entry`."""
+    stems = [
+        base.joinpath(*module.split(".")) for base in (PurePosixPath(entry).parent, PurePosixPath())
+    ]
+    return [f"{stem}{ending}" for stem in stems for ending in ("/__init__.py", ".py")]
+
+
+class _Pinned(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def __init__(self, lock: Lock, root: Path) -> None:
+        self.lock, self.root = lock, root
+        self.entries: list[str] = []
+        self.served: list[str] = []
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if "." in name and name.partition(".")[0] not in self.served:
+            return None
+        for file in (file for entry in self.entries for file in candidates(entry, name)):
+            folder = file.removesuffix("__init__.py")
+            package = folder != file and any(
+                f.startswith(folder) and f.endswith(".py") for f in self.lock.files
+            )
+            if package or file in self.lock.files:
+                self.served.append(name)
+                return importlib.machinery.ModuleSpec(name, self, origin=file, is_package=package)
+            if (self.root / file).is_file() and name.partition(".")[0] != "lawful_prereg":
+                raise Refused(
+                    f"{file}: is imported but was not frozen; name it in an import statement"
+                )
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        if module.__spec__ and (file := module.__spec__.origin) in self.lock.files:
+            self.execute(file, module)
+
+    def execute(self, file: str, module: ModuleType) -> None:
+        if digest_bytes(source := inside(self.root, file).read_bytes()) != self.lock.files[file]:
+            raise Refused(f"{file}: the pinned file has changed")
+        exec(compile(source, _PINNED + file, "exec", dont_inherit=True), vars(module))
+
+
+def load(lock: Lock, root: Path, file: str, name: str) -> Any:
+    """A function or class of a pinned file. Its imports work within `running_pinned_code`."""
+    finder = next((f for f in sys.meta_path if isinstance(f, _Pinned)), None) or _Pinned(lock, root)
+    finder.entries.insert(0, file)
+    module = ModuleType(f"lawful_pinned_{lock.files[file][-16:]}")
     sys.modules[module.__name__] = module
-    exec(compile(source, _PINNED + file, "exec", dont_inherit=True), vars(module))
-    if not callable(maker := vars(module).get(name)):
+    finder.execute(file, module)
+    if not callable(found := vars(module).get(name)):
         known = [key for key, value in vars(module).items() if callable(value)]
         raise InvalidInput(
             f"{file}: defines no function or class {show(name)}; {hint(name, known)}"
         )
-    return maker()
+    return found
+
+
+def build(lock: Lock, root: Path, file: str, name: str) -> Any:
+    return load(lock, root, file, name)()
 
 
 @contextmanager
-def blaming_pinned_code(lock: Lock) -> Iterator[None]:
-    """Report a failure inside the user's code or network as theirs, with its line."""
+def running_pinned_code(lock: Lock, root: Path) -> Iterator[None]:
+    """Serve the pinned modules, and report a failure in them as the user's, with its line."""
+    finder = _Pinned(lock, root)
+    # A notebook may hold an older copy of a local module.
+    stems = {PurePosixPath(f).with_suffix("") for f in lock.files if f.endswith(".py")}
+    local = {part for stem in stems for part in stem.parts}
+    hidden = {
+        name: sys.modules.pop(name)
+        for name, module in list(sys.modules.items())
+        if name.partition(".")[0] in local
+        and Path(getattr(module, "__file__", None) or "/").is_relative_to(root)
+    }
+    sys.meta_path.insert(0, finder)
     try:
         yield
     except LawfulError:
@@ -52,3 +115,8 @@ def blaming_pinned_code(lock: Lock) -> Iterator[None]:
         raise InvalidInput(
             f"{place}: {type(error).__name__}: {error}. Correct it, then `lawful amend` the study"
         ) from error
+    finally:
+        sys.meta_path.remove(finder)
+        for name in finder.served:
+            sys.modules.pop(name, None)
+        sys.modules.update(hidden)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from lawful_prereg.errors import InvalidInput, show
@@ -48,6 +49,14 @@ class Planning(Protocol):
 
     def cohort(self, name: str | None) -> tuple[list[Prompt], Use]:
         """Its prompts in the order of their token ids, which puts common prefixes together."""
+
+    def pin(self, file: str) -> tuple[Path, str]:
+        """A file of the workspace, and its digest."""
+
+    def pin_code(self, file: str) -> dict[str, str]:
+        """The digests of a Python file and of the local files that it imports."""
+
+    def pin_rows(self, study: str, measurement: str) -> str: ...
 
     def layers(self, name: str) -> list[int]: ...
 

@@ -6,13 +6,19 @@ from lawful_prereg.errors import InvalidInput, hint, show
 from lawful_prereg.measure.planning import Planning, describe_columns, labelled_axis, type_of
 from lawful_prereg.spec.base import repeated
 from lawful_prereg.spec.lock import Axis, Column, Design, Table
-from lawful_prereg.spec.measurements import Attached
+from lawful_prereg.spec.measurements import Attached, Declared
 from lawful_prereg.spec.prompts import as_text
 
 _REPEATS = ("layer", "dose", "fit", "order", "answer_order")
 
 
 def plan(spec: Attached, planning: Planning) -> Table:
+    table = declared_table(spec, [])
+    return table.model_copy(update={"chunks": [table.rows]})
+
+
+def declared_table(spec: Declared, first: list[Axis]) -> Table:
+    """The declared rows, within each of the rows of any axes that come `first`."""
     declared = {
         name: Column(type=kind)
         if isinstance(kind, str)
@@ -21,12 +27,14 @@ def plan(spec: Attached, planning: Planning) -> Table:
     }
     if twice := repeated(name.strip().casefold() for name in declared):
         raise InvalidInput(f"columns: several are named {show(twice[0])} but for case or spaces")
-    groups = [{key: spec.keys[key]} for key in sorted(spec.keys)] if spec.keys else [_listed(spec)]
+    groups = (
+        [_listed(spec)] if spec.rows else [{k: v} for k, v in sorted((spec.keys or {}).items())]
+    )
     keys = {key: values for group in groups for key, values in group.items()}
     for key, values in keys.items():
         _check_key(key, values, declared)
     if not declared.keys() - keys.keys():
-        raise InvalidInput("columns: all are keys, so there is nothing to attach")
+        raise InvalidInput("columns: all are keys, so there is no value")
     for key, levels in spec.labels.items():
         if key not in keys:
             raise InvalidInput(f"labels: {show(key)} is no key column; {hint(key, keys)}")
@@ -34,7 +42,7 @@ def plan(spec: Attached, planning: Planning) -> Table:
             raise InvalidInput(
                 f"labels.{key}: no level {show(unknown[0])}; {hint(unknown[0], known)}"
             )
-    axes = [Axis(keys=group, labels=_labels(spec, group)) for group in groups]
+    axes = first + [Axis(keys=group, labels=_labels(spec, group)) for group in groups]
     planned = [name for axis in axes for name in (*axis.keys, *axis.labels)]
     if clash := sorted({*planned} - keys.keys() & declared.keys()):
         raise InvalidInput(f"{clash[0]} is both a column and a label")
@@ -49,17 +57,16 @@ def plan(spec: Attached, planning: Planning) -> Table:
         repeats=sorted({column for name in (*_REPEATS, *spec.repeats) for column in named(name)}),
         family=next(iter(named(spec.family or "family")), None),
     )
-    table = Table(
+    return Table(
         axes=axes,
         columns=describe_columns(axes, declared),
         design=design,
         provenance="attached",
         chunks=[],
     )
-    return table.model_copy(update={"chunks": [table.rows]})
 
 
-def _listed(spec: Attached) -> dict[str, list[Any]]:
+def _listed(spec: Declared) -> dict[str, list[Any]]:
     rows = spec.rows or []
     keys = sorted(rows[0])
     if not keys or any(sorted(row) != keys for row in rows):
@@ -79,7 +86,7 @@ def _check_key(key: str, values: list[Any], declared: dict[str, Column]) -> None
         raise InvalidInput(f"the key {key} has the level {show(padded[0])}; drop the outer spaces")
 
 
-def _labels(spec: Attached, group: dict[str, list[Any]]) -> dict[str, list[Any]]:
+def _labels(spec: Declared, group: dict[str, list[Any]]) -> dict[str, list[Any]]:
     labels: dict[str, list[Any]] = {}
     for key in sorted(group.keys() & spec.labels.keys()):
         rows = {row: spec.labels[key].get(as_text(v), {}) for row, v in enumerate(group[key])}

@@ -13,6 +13,7 @@ from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import StudyPaths
 from lawful_prereg.spec.endpoints import EndpointSet
 from lawful_prereg.spec.lock import Attempt, Finding, Lock
+from lawful_prereg.spec.unions import readable
 from lawful_prereg.stats import METHODS
 
 
@@ -33,7 +34,7 @@ def build_plan(paths: StudyPaths, history: History | None = None) -> Plan:
     problems.raise_any()
     protocol, locks = draft.protocol, history.locks if history else []
     measured, tokens = resolve_measured(draft, locks[-1] if locks else None, problems)
-    tables = measured["tables"]
+    tables = readable(measured["tables"])
     failed = {measurement.id for measurement in protocol.measurements} - tables.keys()
     endpoints = _without(draft.endpoints, failed)
     rehearsal = rehearse(endpoints, tables, problems, measured["prompts"], measured["cohorts"])
@@ -51,7 +52,10 @@ def build_plan(paths: StudyPaths, history: History | None = None) -> Plan:
         methods=METHODS,
         findings=design,
         development=draft.development,
-        attempts={name: _attempt(name, binding(draft, measured, name), locks) for name in tables},
+        attempts={
+            name: _attempt(name, binding(draft, measured, name), locks)
+            for name in measured["tables"]
+        },
         sources=draft.sources,
         **measured,
     )

@@ -38,6 +38,15 @@ class Earlier:
         self._link(history, Link(study=study, head=history.last_result.digest, file=path))
         return path
 
+    def rows(self, study: str, measurement: str) -> str:
+        """Pin a sealed measurement's rows, and give its binding."""
+        history = self.sealed(study)
+        progress = history.progress(measurement)
+        for part in progress.chunks.values():
+            self.pin(path := self.paths.name(progress.folder / part.file))
+            self.links.append(Link(study=study, head=history.last_result.digest, file=path))
+        return history.lock.attempts[measurement].binding
+
     def layer(self, selected: Selected) -> int:
         history = self.sealed(selected.study)
         chosen = selection_outcome(history, selected.id)

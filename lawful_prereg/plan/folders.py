@@ -10,16 +10,21 @@ from lawful_prereg.seal.pins import ELSEWHERE, MODEL_FILES
 from lawful_prereg.spec.lock import PinnedModel
 
 
-def local_folder(paths: StudyPaths, model_id: str) -> Path:
+def local_folder(paths: StudyPaths, name: str, model_id: str) -> Path:
     """Where a model's folder would be. The lock leaves out a path beyond the workspace."""
     if model_id.startswith(ELSEWHERE):
-        model_id = read_json(paths.draft, paths.name(paths.draft))["model"]["id"]
+        draft = read_json(paths.draft, paths.name(paths.draft))
+        model_id = (draft.get("models", {}).get(name) or draft.get("model") or {}).get(
+            "id", model_id
+        )
     return paths.root / Path(model_id).expanduser()
 
 
-def find_model(paths: StudyPaths, model_id: str, revision: str | None) -> tuple[Path, str | None]:
+def find_model(
+    paths: StudyPaths, name: str, model_id: str, revision: str | None
+) -> tuple[Path, str | None]:
     """A model's folder and, if it is from the Hub, its commit."""
-    if (folder := local_folder(paths, model_id)).is_dir():
+    if (folder := local_folder(paths, name, model_id)).is_dir():
         if revision:
             raise InvalidInput("revision: a folder has none; its files' digests pin it")
         return folder, None
@@ -32,7 +37,7 @@ def find_model(paths: StudyPaths, model_id: str, revision: str | None) -> tuple[
 def locate(paths: StudyPaths, model: PinnedModel) -> Path:
     """The folder of a frozen model, for the gate to verify."""
     if model.commit is None:
-        if not (folder := local_folder(paths, model.id)).is_dir():
+        if not (folder := local_folder(paths, model.name, model.id)).is_dir():
             raise Refused(f"the frozen model's folder {show(str(folder), 300)} is missing")
         return folder
     from huggingface_hub import try_to_load_from_cache

@@ -1,31 +1,25 @@
-"""The part of a lock that the records depend on: model, prompts, layers, directions and tables."""
+"""The part of a lock that the records depend on: models, prompts, layers, directions and tables."""
 
+from dataclasses import replace
 from typing import Any
 
 from lawful_prereg.errors import InvalidInput, Problems
 from lawful_prereg.measure import kind_module
 from lawful_prereg.plan.draft import Draft
+from lawful_prereg.plan.earlier import Earlier
 from lawful_prereg.plan.folders import find_model, local_folder
 from lawful_prereg.plan.planner import Planner
 from lawful_prereg.seal.canonical import digest_json
 from lawful_prereg.seal.pins import model_changes, pin_model_files, pinned_file_changes
 from lawful_prereg.spec.circuit import LawMeasurement
 from lawful_prereg.spec.lock import Encoding, Lock, PinnedModel, Table, pack
+from lawful_prereg.spec.measurements import Measurement
 from lawful_prereg.spec.protocol import LanguageModel
+from lawful_prereg.spec.unions import MODEL, table_name
 
-_WITHOUT_MODEL = ("table", "rating")
 FIELDS = (
-    "layers",
-    "directions",
-    "prompts",
-    "cohorts",
-    "models",
-    "files",
-    "withheld",
-    "lenses",
-    "synonyms",
-    "links",
-    "tables",
+    *("layers", "directions", "prompts", "cohorts", "models", "files", "withheld"),
+    *("lenses", "synonyms", "links", "tables"),
 )
 
 
@@ -36,64 +30,112 @@ def resolve_measured(
     the tokens that were resolved on the way."""
     if previous and _same_inputs(draft, previous):  # Never resolve again what has not changed.
         return {name: getattr(previous, name) for name in FIELDS}, {}
-    planner, name = Planner(draft), draft.paths.name(draft.paths.draft)
-    measurements, models = draft.protocol.measurements, {}
-    on_prompts = [
-        m
-        for m in measurements
-        if m.kind not in _WITHOUT_MODEL and not isinstance(m, LawMeasurement)
-    ]
-    if on_prompts:
-        with problems.at():
-            models["model"] = planner.pinned = _pin_model(planner, previous)
-    tables = planner.tables
-    for measurement in measurements:
-        if models or measurement not in on_prompts:
-            with problems.at(f"{name}: measurement {measurement.id}"):
-                tables[measurement.id] = kind_module(measurement.kind).plan(measurement, planner)
-    for study, weights in planner.earlier.models:
-        if weights != models["model"].weights:
-            problems.add(f"{name}: {study} was run on other weights, so its results do not apply")
-    used = {recipe for table in tables.values() for recipe in table.directions}
-    return {
-        "layers": dict(sorted(planner.layer_sets.items())),
-        "directions": [planner.recipes[recipe] for recipe in sorted(used)],
+    protocol, earlier, place = (
+        draft.protocol,
+        Earlier(draft.paths),
+        draft.paths.name(draft.paths.draft),
+    )
+    measured: dict[str, Any] = {"layers": {}, "models": {}, "tables": {}}
+    recipes, tokens = {}, {}
+    for model in sorted(protocol.models) or [MODEL]:
+        planner = Planner(_as_overridden(draft, model), earlier)
+        if any(map(_needs_model, protocol.measurements)):
+            with problems.at():
+                measured["models"][model] = planner.pinned = _pin_model(planner, model, previous)
+        for spec in protocol.measurements:
+            if model in measured["models"] or not _needs_model(spec):
+                with problems.at(
+                    f"{place}: measurement {spec.id}{f' on {model}' * bool(protocol.models)}"
+                ):
+                    spec = protocol.measurement_on(spec.id, model)
+                    planner.tables[spec.id] = kind_module(spec.kind).plan(spec, planner)
+
+        def own(name: str, model: str = model) -> str:
+            return table_name(name, model) if protocol.models else name
+
+        for name, table in planner.tables.items():
+            if protocol.models and table.model:
+                fields = {"part_of": name, "reads": list(map(own, table.reads))}
+                name, table = own(name), table.model_copy(update=fields)
+            measured["tables"][name] = table
+        measured["layers"] |= {
+            own(name): found for name, found in sorted(planner.layer_sets.items())
+        }
+        tokens |= {
+            what + f" on {model}" * bool(protocol.models): v for what, v in planner.tokens.items()
+        }
+        recipes |= planner.recipes
+    _require_alike(measured["tables"], problems)
+    for study, weights in earlier.models:
+        if any(weights != model.weights for model in measured["models"].values()):
+            problems.add(f"{place}: {study} was run on other weights, so its results do not apply")
+    if protocol.models and planner.lenses:
+        problems.add(f"{place}: a lens belongs to one model; give each model a study of its own")
+    used = {recipe for table in measured["tables"].values() for recipe in table.directions}
+    return measured | {
+        "directions": [recipes[recipe] for recipe in sorted(used)],
         "prompts": draft.items,
         "cohorts": {c: [p.item.id for p in found] for c, found in sorted(planner.cohorts.items())},
-        "models": models,
-        "files": planner.earlier.files,
-        "withheld": planner.earlier.withheld,
+        "files": earlier.files,
+        "withheld": earlier.withheld,
         "lenses": dict(sorted(planner.lenses.items())),
         "synonyms": planner.synonyms,
-        "links": planner.earlier.links,
-        "tables": tables,
-    }, planner.tokens
+        "links": earlier.links,
+    }, tokens
 
 
-def _pin_model(planner: Planner, previous: Lock | None) -> PinnedModel:
-    paths, spec = planner.draft.paths, planner.draft.protocol.model
-    place = f"{paths.name(paths.draft)}: model"
+def _needs_model(spec: Measurement) -> bool:
+    if spec.kind == "python":
+        return spec.prompts
+    return spec.kind not in ("table", "rating") and not isinstance(spec, LawMeasurement)
+
+
+def _as_overridden(draft: Draft, model: str) -> Draft:
+    if model not in draft.protocol.models:
+        return draft
+    overrides = draft.protocol.models[model].overrides
+    if unknown := sorted(overrides.layers.keys() - draft.layers.keys()):
+        raise InvalidInput(f"models.{model}.overrides.layers: no manifest has the set {unknown[0]}")
+    rendering = {"render": overrides.render} if overrides.render else {}
+    prompts = [(manifest.model_copy(update=rendering), items) for manifest, items in draft.prompts]
+    return replace(draft, prompts=prompts, layers=draft.layers | overrides.layers)
+
+
+def _require_alike(tables: dict[str, Table], problems: Problems) -> None:
+    shapes: dict[str, object] = {}
+    for table in tables.values():
+        shape = table.planned, {name: column.type for name, column in table.columns.items()}
+        if table.part_of and shapes.setdefault(table.part_of, shape) != shape:
+            raise InvalidInput(
+                *problems.found, f"{table.part_of}: overrides give {table.model} other columns"
+            )
+
+
+def _pin_model(planner: Planner, name: str, previous: Lock | None) -> PinnedModel:
+    paths, protocol = planner.draft.paths, planner.draft.protocol
+    spec = protocol.models.get(name) or protocol.model
+    place = f"{paths.name(paths.draft)}: {'models.' * bool(protocol.models)}{name}"
     if spec is None:
         raise InvalidInput(f"{place}: is required, since a measurement needs one")
     if not isinstance(spec, LanguageModel):
         raise InvalidInput(f"{place}: a measurement on prompts needs a language model")
-    revision, before = spec.revision, previous and previous.protocol.model
-    if (
-        previous
-        and previous.models
-        and isinstance(before, LanguageModel)
-        and (before.id, before.revision) == (spec.id, revision)
-    ):
-        revision = previous.models["model"].commit  # An amendment does not follow a moving branch.
+    revision = spec.revision
+    if previous and name in previous.models:
+        before = previous.protocol.models.get(name) or previous.protocol.model
+        if isinstance(before, LanguageModel) and (before.id, before.revision) == (
+            spec.id,
+            revision,
+        ):
+            revision = previous.models[name].commit  # An amendment follows no moving branch.
     try:
-        folder, commit = find_model(paths, spec.id, revision)
+        folder, commit = find_model(paths, name, spec.id, revision)
         from lawful_prereg.plan.inspect_model import inspect_model
 
         fields, encoder = inspect_model(spec, folder)
         files = pin_model_files(folder)
     except InvalidInput as error:
         raise InvalidInput(f"{place}: {error}") from None
-    planner.take_model(fields | {"name": "model"}, encoder)
+    planner.take_model(fields := fields | {"name": name}, encoder)
     terms = sorted({term for prompt in planner.prompts for term in prompt.item.tracked})
     prompts = {
         p.item.id: Encoding(
@@ -107,19 +149,18 @@ def _pin_model(planner: Planner, previous: Lock | None) -> PinnedModel:
         files=files,
         prompts=prompts,
         terms={term: encoder.term([term, *planner.synonyms.get(term, [])]) for term in terms},
-        **{name: value for name, value in fields.items() if name in PinnedModel.model_fields},
+        **{key: value for key, value in fields.items() if key in PinnedModel.model_fields},
     )
 
 
 def _same_inputs(draft: Draft, lock: Lock) -> bool:
     now, then = draft.protocol, lock.protocol
     manifests = [*now.manifests.prompts, *now.manifests.layers, *now.manifests.directions]
-    folders = [(m, local_folder(draft.paths, m.id)) for m in lock.models.values() if not m.commit]
+    fields = ("model", "models", "lenses", "cohorts", "measurements")
+    local = (m for m in lock.models.values() if not m.commit)
+    folders = ((m, local_folder(draft.paths, m.name, m.id)) for m in local)
     return (
-        all(
-            getattr(now, f) == getattr(then, f)
-            for f in ("model", "lenses", "cohorts", "measurements")
-        )
+        all(getattr(now, field) == getattr(then, field) for field in fields)
         and manifests
         == [*then.manifests.prompts, *then.manifests.layers, *then.manifests.directions]
         and all(draft.sources[name].digest == lock.sources[name].digest for name in manifests)
@@ -128,23 +169,22 @@ def _same_inputs(draft: Draft, lock: Lock) -> bool:
     )
 
 
-def binding(draft: Draft, measured: dict[str, Any], measurement: str) -> str:
-    """The digest of a measurement and all that its rows depend on."""
-    table: Table = measured["tables"][measurement]
-    spec = next(m for m in draft.protocol.measurements if m.id == measurement)
+def binding(draft: Draft, measured: dict[str, Any], name: str) -> str:
+    """The digest of a table and all that its rows depend on."""
+    table: Table = measured["tables"][name]
+    spec = draft.protocol.measurement_on(table.part_of or name, table.model)
     depends: dict[str, Any] = {"spec": spec.dump(), "table": table.dump()}
-    if spec.kind == "rating":
-        depends["sources"] = [binding(draft, measured, n) for n in sorted(spec.sets.measurements())]
-    if isinstance(spec, LawMeasurement):
+    if sources := sorted(spec.sets.measurements()) if spec.kind == "rating" else table.reads:
+        depends["sources"] = [binding(draft, measured, source) for source in sources]
+    if table.provenance != "attached":
         depends["seed"] = draft.protocol.seed
     if table.model:
         model: PinnedModel = measured["models"][table.model]
         depends |= {
-            "seed": draft.protocol.seed,
             "files": {name: file.canonical or file.digest for name, file in model.files.items()},
             "engine": [model.dtype, model.attention, model.path],
             "prompts": [model.prompts[prompt].ids for prompt in table.prompts],
-            "terms": [model.terms[term] for term in table.levels("term")],
+            "terms": [model.terms.get(term) for term in table.levels("term")],
             "lenses": [
                 binding(draft, measured, lens.measurement) if lens.measurement else lens.digests
                 for lens in (measured["lenses"][name] for name in table.lenses)

@@ -14,6 +14,7 @@ from lawful_prereg.measure.planning import AnswerIds, Prompt, Record, describe_c
 from lawful_prereg.plan.corpus import choose_records
 from lawful_prereg.plan.draft import Draft
 from lawful_prereg.plan.earlier import Earlier
+from lawful_prereg.plan.imports import local_files
 from lawful_prereg.seal.layout import inside
 from lawful_prereg.spec.conditions import Match
 from lawful_prereg.spec.directions import Direction
@@ -36,9 +37,9 @@ class Planner:
     model: dict[str, Any]
     pinned: PinnedModel
 
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, draft: Draft, earlier: Earlier) -> None:
         self.draft, self.design = draft, Design()
-        self.protocol, self.earlier = draft.protocol, Earlier(draft.paths)
+        self.protocol, self.earlier = draft.protocol, earlier
         self.prompts: list[Prompt] = []
         self.layer_sets: dict[str, list[int]] = {}
         self.cohorts: dict[str, list[Prompt]] = {}
@@ -54,6 +55,13 @@ class Planner:
         if not (path := inside(self.draft.paths.root, file)).is_file():
             raise InvalidInput(f"there is no file {show(file, 300)} in the workspace")
         return path, self.earlier.pin(file)
+
+    def pin_code(self, file: str) -> dict[str, str]:
+        self.pin(file)
+        return {name: self.earlier.pin(name) for name in local_files(self.draft.paths.root, file)}
+
+    def pin_rows(self, study: str, measurement: str) -> str:
+        return self.earlier.rows(study, measurement)
 
     def take_model(self, fields: dict[str, Any], encoder: "Encoder") -> None:
         self.model, self.encoder, problems = fields, encoder, Problems()

@@ -91,7 +91,7 @@ def _design(lock: Lock) -> Iterator[str]:
     yield "## Measurements and sample size"
     lines = []
     for spec in lock.protocol.measurements:
-        table = lock.tables[spec.id]
+        table = lock.readable[spec.id]
         keys = ", ".join(f"{len(table.levels(key)):,} of {key}" for key in table.keys)
         lines.append(f"{spec.id}: {table.rows:,} rows ({keys}). {_fields(spec.dump())}")
     yield _bullets(lines + [f"Layer set {name}: {layers}" for name, layers in lock.layers.items()])

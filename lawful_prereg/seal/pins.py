@@ -40,9 +40,11 @@ def read_source(paths: StudyPaths, name: str) -> Source:
     """A draft file as it is frozen. A model folder outside the workspace keeps only its last
     name: its digests identify it, and a lock must not publish the author's folders."""
     content = read_json(inside(paths.root, name), name)
-    model = content.get("model") if isinstance(content, dict) else None
-    if isinstance(model, dict) and isinstance(model.get("id"), str):
-        model["id"] = public_model_id(model["id"])
+    fields = content if isinstance(content, dict) else {}
+    named = fields["models"].values() if isinstance(fields.get("models"), dict) else ()
+    for model in (fields.get("model"), *named):
+        if isinstance(model, dict) and isinstance(model.get("id"), str):
+            model["id"] = public_model_id(model["id"])
     return Source(digest=digest_json(content), content=content)
 
 

@@ -3,6 +3,7 @@ packages need to know no kind of measurement."""
 
 import bisect
 import math
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -13,6 +14,7 @@ from lawful_prereg.spec.endpoints import EndpointSet
 from lawful_prereg.spec.measurements import ColumnType, Measurement
 from lawful_prereg.spec.prompts import Item
 from lawful_prereg.spec.protocol import Attention, DesignCheck, Dtype, LeakageCheck, Protocol, Use
+from lawful_prereg.spec.unions import MODEL, readable
 
 RECIPE_RECORDS = 1000
 Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
@@ -50,6 +52,7 @@ class Encoding(Spec):
 
 class PinnedModel(Spec):
     kind: Literal["language"] = "language"
+    name: str = MODEL
     id: str
     commit: str | None
     """Null for a folder."""
@@ -124,7 +127,11 @@ class Table(Spec):
     columns: dict[str, Column]
     """Keys, labels and values. A value is a column that no axis holds."""
     design: Design = Design()
-    provenance: Literal["computed", "attached"]
+    provenance: Literal["computed", "code", "attached"]
+    """By the engine, by the user's own code, or elsewhere."""
+    part_of: str | None = None
+    """The measurement, where this table is one of several models'."""
+    reads: list[str] = []
     model: str | None = None
     use: Use = "test"
     chunks: list[int]
@@ -250,4 +257,15 @@ class Lock(Spec):
         return short + [f"{name}: {note}" for name, t in self.tables.items() for note in t.notes]
 
     def measurement(self, table: str) -> Measurement:
-        return next(m for m in self.protocol.measurements if m.id == table)
+        found = self.tables.get(table)
+        return self.protocol.measurement_on(
+            (found and found.part_of) or table, found and found.model
+        )
+
+    def tables_of(self, *measurements: str) -> list[str]:
+        """The stored tables: one for each measurement, or for each of several models."""
+        return sorted(n for n, table in self.tables.items() if (table.part_of or n) in measurements)
+
+    @cached_property
+    def readable(self) -> dict[str, Table]:
+        return readable(self.tables)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from lawful_prereg.spec.base import Labels, Name, Scalar, Spec, Text, distinct, exactly_one
 from lawful_prereg.spec.circuit import LawMeasurement
@@ -139,12 +139,11 @@ class Readout(Answered):
     """Take the top tokens from words alone."""
 
 
-class Attached(Spec):
-    """A table gathered elsewhere. Its shape is frozen; `lawful attach` stores its values."""
+class Declared(Spec):
+    """A table whose columns and rows the user declares."""
 
     id: Name
-    kind: Literal["table"]
-    columns: dict[Text, ColumnType | Levels] = Field(min_length=2)
+    columns: dict[Text, ColumnType | Levels] = Field(min_length=1)
     """Each column's type, or its allowed values."""
     keys: dict[Text, Levels] | None = Field(default=None, min_length=1)
     """The levels of each key column. Every combination is one expected row."""
@@ -156,6 +155,40 @@ class Attached(Spec):
     """Key columns that are never independent units, besides layer, dose, fit and order."""
     family: Text | None = None
     """The key or label that groups dependent rows. By default the one named `family`."""
+
+
+class Python(Declared):
+    """The user's own function, pinned with the local files that it imports."""
+
+    kind: Literal["python"]
+    file: str = Field(pattern=r"^[^\\]+\.py$")
+    function: Text = "measure"
+    prompts: bool = False
+    """Cross the rows with the prompts, under the key `prompt`, and give the function the model."""
+    cohort: Name | None = None
+    chunk: int = Field(default=256, ge=1)
+    """Rows in each call."""
+    arguments: dict[str, JsonValue] = {}
+    files: list[Text] = []
+    """Other files that it needs, which are pinned too."""
+    reads: Annotated[list[Text], AfterValidator(distinct)] = []
+    """Earlier measurements of this study, or `STUDY/MEASUREMENT` of a sealed one."""
+    tolerance: float = Field(default=1e-3, ge=0, le=0.1)
+    """How far a replay's numbers may differ."""
+
+    @model_validator(mode="after")
+    def _has_rows(self) -> Self:
+        if self.cohort and not self.prompts:
+            raise ValueError('a cohort needs "prompts": true')
+        if not self.prompts or (self.keys and self.rows):
+            exactly_one(self, "keys", "rows")
+        return self
+
+
+class Attached(Declared):
+    """A table gathered elsewhere. Its shape is frozen; `lawful attach` stores its values."""
+
+    kind: Literal["table"]
 
     @model_validator(mode="after")
     def _one_form(self) -> Self:
@@ -171,6 +204,7 @@ Measurement = Annotated[
     | Capture
     | Readout
     | FitLens
+    | Python
     | Attached
     | Rating
     | LawMeasurement,

@@ -2,13 +2,15 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
+from pydantic import AfterValidator, Discriminator, Field, JsonValue, Tag, model_validator
 
-from lawful_prereg.spec.base import File, Name, Spec, Text, distinct
+from lawful_prereg.spec.base import File, Name, Spec, Text, distinct, parse
 from lawful_prereg.spec.circuit import TorchModel
 from lawful_prereg.spec.conditions import Match
+from lawful_prereg.spec.layers import LayerSet
 from lawful_prereg.spec.lenses import LensSource
 from lawful_prereg.spec.measurements import Measurement
+from lawful_prereg.spec.unions import table_name
 
 NEAR_DUPLICATE = 0.8
 
@@ -27,6 +29,15 @@ LeakageCheck = Literal[
 Paths = Annotated[list[Text], AfterValidator(distinct)]
 
 
+class Overrides(Spec):
+    """What differs for one of several models."""
+
+    render: Literal["plain", "chat"] | None = None
+    layers: dict[Name, LayerSet] = {}
+    measurements: dict[Name, dict[str, JsonValue]] = {}
+    """A measurement's id, to the fields that replace its own."""
+
+
 class LanguageModel(Spec):
     kind: Literal["language"] = "language"
     id: Text
@@ -36,6 +47,10 @@ class LanguageModel(Spec):
     dtype: Dtype = "float32"
     attention: Attention | None = None
     """By default `sdpa` where the architecture has it and it is exact, or else `eager`."""
+
+
+class NamedModel(LanguageModel):
+    overrides: Overrides = Overrides()
 
 
 def _kind(model: object) -> object:
@@ -96,6 +111,8 @@ class Protocol(File):
     role: Literal["development", "confirmatory", "exploratory"]
     seed: int = Field(ge=0)
     model: Model | None = None
+    models: dict[Name, NamedModel] = {}
+    """In place of `model`: every measurement runs on each."""
     manifests: Manifests = Manifests()
     lenses: dict[Name, LensSource] = {}
     """Besides these, an earlier `fit_lens` of this study is a lens under its id."""
@@ -107,5 +124,23 @@ class Protocol(File):
     @model_validator(mode="after")
     def _distinct_ids(self) -> Self:
         # Ids become folder names, and some file systems ignore case.
-        distinct([measurement.id.lower() for measurement in self.measurements])
+        ids = [measurement.id for measurement in self.measurements]
+        names = ids + [table_name(one, model) for one in ids for model in self.models]
+        distinct([name.lower() for name in names])
+        if max(map(len, names)) > 100:
+            raise ValueError("a measurement's id and a model's name must fit in 98 characters")
+        if self.model and self.models:
+            raise ValueError("give model or models, not both")
+        for name, model in self.models.items():
+            for one, fields in model.overrides.measurements.items():
+                if one not in ids or fields.keys() & {"id", "kind"}:
+                    raise ValueError(f"models.{name} can override only the other fields of {ids}")
         return self
+
+    def measurement_on(self, measurement: str, model: str | None) -> Measurement:
+        """A measurement with one model's overrides."""
+        spec = next(m for m in self.measurements if m.id == measurement)
+        if model not in self.models:
+            return spec
+        fields = self.models[model].overrides.measurements.get(measurement, {})
+        return parse(type(spec), spec.dump() | fields, f"models.{model}.overrides")

@@ -76,6 +76,11 @@ class Records:
             stored = self._write(file, data)
             self.history.commit(Part(**self._bound, **stored, chunk=chunk, self_check=self_check))
 
+    def changed_since(self, here: Environment) -> list[str]:
+        """What differs from the environment that wrote the latest part."""
+        before = self.progress.environments[-1]
+        return sorted(key for key in here.keys() | before if here.get(key) != before.get(key))
+
     def note_recheck(self, changed: list[str], difference: float) -> None:
         self.history.commit(Recheck(**self._bound, changed=changed, difference=difference))
 

@@ -47,8 +47,8 @@ def complete(
 
 def _recheck(job: LawJob, here: Environment) -> None:
     """Outputs from another device or other libraries join these only if they agree."""
-    records, before = job.records, job.records.progress.environments[-1]
-    if changed := sorted(key for key in here.keys() | before if here.get(key) != before.get(key)):
+    records = job.records
+    if changed := records.changed_since(here):
         if records.progress.chunks:
             gap = _chunk_distance(job, max(records.progress.chunks))
         else:

@@ -8,16 +8,16 @@ import numpy as np
 
 from lawful_prereg.endpoints.analysis import require_intact
 from lawful_prereg.errors import InvalidInput, Refused, show
-from lawful_prereg.measure.pinned_code import blaming_pinned_code
+from lawful_prereg.measure.pinned_code import running_pinned_code
 from lawful_prereg.plan.folders import local_folder, locate
 from lawful_prereg.seal.gate import pass_gate, require_frozen_model
 from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import StudyPaths
 from lawful_prereg.seal.pins import pinned_file_changes
-from lawful_prereg.spec.circuit import TorchModel
 from lawful_prereg.spec.lock import Lock, PinnedModel, Table
 from lawful_prereg.stats.stream import Stream
 from lawful_prereg.store.records import FITTED, Records
+from lawful_prereg.workflow.code_runs import CodeRun
 from lawful_prereg.workflow.running import enough_memory, job_for, load_engine
 
 if TYPE_CHECKING:
@@ -36,16 +36,24 @@ def replay(
         raise InvalidInput("rows: give 1 or more")
     history = pass_gate(paths, None).history
     require_intact(history)
-    if not trust_code and any(isinstance(k.protocol.model, TorchModel) for k in history.locks):
+    code = sorted({name for lock in history.locks for name in lock.files if name.endswith(".py")})
+    tables = [table for lock in history.locks for table in lock.tables.values()]
+    if not trust_code and any(
+        t.provenance == "code" or (t.provenance == "computed" and not t.model) for t in tables
+    ):
         raise InvalidInput(
-            f"replaying {paths.study} executes its author's Python with your rights. Read the "
-            "`code` files that its protocol names, then give --trust-code"
+            f"replaying {paths.study} executes its author's Python with your rights. Read "
+            f"{', '.join(code)}, then give --trust-code"
         )
+    from lawful_prereg.engine.runner import choose_device
+
+    device = choose_device(device)
     seed = secrets.randbelow(10**9) if seed is None else seed
     replayed: dict[str, Any] = {}
     unverified: dict[str, str] = {}
     for lock in reversed(history.locks[history.governing.version - 1 :]):
         engines: dict[str, Engine] = {}
+        folders: dict[str, Path] = {}
         for name, table in lock.tables.items():
             records = Records(history, name, lock)
             folder = paths.name(records.progress.folder)
@@ -57,19 +65,28 @@ def replay(
             if absent := _withheld_inputs(history, lock, name):
                 unverified[folder] = f"it needs {absent[0]}, which was withheld"
                 continue
-            with blaming_pinned_code(lock), enough_memory():
+            with running_pinned_code(lock, paths.root), enough_memory():
                 try:
                     if changes := list(pinned_file_changes(paths, lock)):
                         raise Refused(*changes)
-                    if table.model and table.model not in engines:
-                        engines[table.model] = _load(paths, lock.models[table.model], model, device)
+                    pinned = lock.models.get(table.model or "")
+                    if pinned and pinned.name not in folders:
+                        folders[pinned.name] = _verified(paths, lock, pinned, model)
                 except Refused as error:
                     if lock is history.lock:
                         raise
                     unverified[folder] = f"an amendment replaced its inputs ({error.problems[-1]})"
                     continue
-                if table.model:
-                    replayed[folder] = _recompute(engines[table.model], lock, records, seed, rows)
+                if table.provenance == "code":
+                    files = folders.get(table.model or "")
+                    replayed[folder] = CodeRun(records, lock, files, device).replay(seed, rows)
+                elif pinned:
+                    if pinned.name not in engines:
+                        engines.clear()
+                        engines[pinned.name] = load_engine(
+                            pinned, folders[pinned.name], device
+                        ).plain
+                    replayed[folder] = _recompute(engines[pinned.name], lock, records, seed, rows)
                 else:
                     from lawful_prereg.workflow import law_runs
 
@@ -100,15 +117,14 @@ def sample_rows(table: Table, count: int, stream: Stream) -> list[int]:
     return sorted(list(chosen)[:count])
 
 
-def _load(
-    paths: StudyPaths, pinned: PinnedModel, given: Path | None, device: str | None
-) -> "Engine":
-    from lawful_prereg.engine.runner import choose_device
-
-    if not given and not pinned.commit and not local_folder(paths, pinned.id).is_dir():
+def _verified(paths: StudyPaths, lock: Lock, pinned: PinnedModel, given: Path | None) -> Path:
+    """A model's folder. With several models, the one given holds a folder for each, by its name."""
+    if given and len(lock.models) > 1:
+        given = given / pinned.name if (given / pinned.name).is_dir() else None
+    if not (given or pinned.commit or local_folder(paths, pinned.name, pinned.id).is_dir()):
         raise Refused(f"the model {show(pinned.id)} is not here; give your copy with --model")
     require_frozen_model(pinned, folder := given or locate(paths, pinned))
-    return load_engine(pinned, folder, choose_device(device)).plain
+    return folder
 
 
 def _recompute(

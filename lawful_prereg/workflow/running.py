@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any
 from lawful_prereg.audit.exposure import exposure, neighbours
 from lawful_prereg.errors import RunFailed
 from lawful_prereg.measure import kind_module
-from lawful_prereg.measure.pinned_code import blaming_pinned_code
+from lawful_prereg.measure.pinned_code import running_pinned_code
 from lawful_prereg.plan.folders import locate
 from lawful_prereg.seal.gate import Frozen, pass_gate
 from lawful_prereg.seal.layout import StudyPaths
 from lawful_prereg.seal.writer import writing
-from lawful_prereg.spec.circuit import TorchModel
 from lawful_prereg.spec.ledger import Environment, Start
 from lawful_prereg.spec.lock import Lock, PinnedModel
 from lawful_prereg.stats.stream import Stream
 from lawful_prereg.store.records import FITTED, Records
+from lawful_prereg.workflow.code_runs import CodeRun
 from lawful_prereg.workflow.environment import environment
 
 if TYPE_CHECKING:
@@ -33,10 +33,15 @@ each chunk."""
 def run(paths: StudyPaths, device: str | None, progress: OnProgress | None) -> dict[str, Any]:
     frozen = pass_gate(paths, functools.partial(locate, paths))
     history, lock = frozen.history, frozen.history.lock
-    due = [name for name in history.unsealed() if lock.tables[name].provenance != "attached"]
+    ordered = [name for m in lock.protocol.measurements for name in lock.tables_of(m.id)]
+    due = [
+        n for n in ordered if n in history.unsealed() and lock.tables[n].provenance != "attached"
+    ]
+    if lock.protocol.models:  # So that each is loaded once.
+        due.sort(key=lambda name: lock.tables[name].model or "~")
     ran: dict[str, Any] = {}
     if due or history.ledger.torn or history.uncommitted()[0]:
-        with writing(history), blaming_pinned_code(lock), enough_memory():
+        with writing(history), running_pinned_code(lock, paths.root), enough_memory():
             ran = _execute(frozen, due, device, progress or (lambda *_: None)) if due else {}
     return {
         "study": paths.study,
@@ -87,23 +92,27 @@ def _execute(
     for name in (name for name, lens in lock.lenses.items() if lens.hub):
         for fit in range(lock.lenses[name].fits):  # Checked before any weights are loaded.
             Lenses(lock, history.paths.root).path(f"{name}/{fit}")
-    attempts = {name: Records(history, name) for name in due}
-    if isinstance(lock.protocol.model, TorchModel):
-        from lawful_prereg.workflow import law_runs
+    engines: dict[str, Engine] = {}
 
-        due = [m.id for m in lock.protocol.measurements if m.id in due]  # Circuits come first.
-        jobs = {name: law_runs.law_job(history, lock, name, device) for name in due}
+    def prepared(name: str) -> Callable[[Environment, OnProgress], dict[str, Any]]:
+        records, model = Records(history, name), lock.tables[name].model
+        if records.table.provenance == "code":
+            engines.clear()
+            return CodeRun(records, lock, frozen.folders.get(model or ""), device).complete
+        if not model:
+            from lawful_prereg.workflow import law_runs
 
-        def complete(name: str) -> dict[str, Any]:
-            return law_runs.complete(jobs.pop(name), here, progress)
-    else:
-        engine = load_engine(lock.models["model"], frozen.folders["model"], device)
+            return functools.partial(
+                law_runs.complete, law_runs.law_job(history, lock, name, device)
+            )
+        if model not in engines:
+            engines.clear()
+            engines[model] = load_engine(lock.models[model], frozen.folders[model], device)
+        return _Run(engines[model], records).complete
 
-        def complete(name: str) -> dict[str, Any]:
-            return _Run(engine, attempts[name]).complete(here, progress)
-
-    for name, records in attempts.items():
-        progress(name, records.stored_rows(), records.table.rows)
+    ready = {due[0]: prepared(due[0])}  # A model that cannot be loaded leaves no start behind.
+    for name in due:
+        progress(name, Records(history, name).stored_rows(), lock.tables[name].rows)
     here, others = (
         environment(model=True) | describe_device(device),
         neighbours(history.paths, lock),
@@ -116,7 +125,7 @@ def _execute(
             others={other.study: other.head for other in others},
         )
     )
-    return {name: complete(name) for name in due}
+    return {name: (ready.pop(name, None) or prepared(name))(here, progress) for name in due}
 
 
 class _Run:
@@ -171,10 +180,7 @@ class _Run:
 
     def _recheck(self, here: Environment) -> None:
         """Rows from another device or other libraries join these only if they agree."""
-        before = self.records.progress.environments[-1]
-        if changed := sorted(
-            key for key in here.keys() | before if here.get(key) != before.get(key)
-        ):
+        if changed := self.records.changed_since(here):
             span = self.table.span(max(self.records.progress.chunks))
             rows = sorted({self._pick(self.job.telling(span)) for _ in range(8)})
             where = f"the rows stored with other {', '.join(changed)}"

@@ -20,7 +20,7 @@ from timing import header, row
 from lawful_prereg import Workspace
 
 SHIPPED = Path(__file__).parents[1] / "manifests"
-NAMES = ["Mary", "John", "Tom", "Anna", "Paul", "Kate", "Mark", "Jane"]
+NAMES = ["Mary", "John", "Tom"]
 THINGS = ["copper", "glass", "rubber", "steel", "paper", "stone", "wood", "silver"]
 Case = tuple[float, pl.DataFrame, dict[str, Any], Any]
 """Our seconds and rows, the peers' job, and our values for its rows."""
@@ -83,20 +83,9 @@ def patch(space: Workspace) -> Case:
 
 
 def heads(space: Workspace) -> Case:
-    items = [
-        {
-            "id": f"{one}-{place}-{giver}",
-            "text": f"When {one} and {other} went to the {place}, {giver} gave a drink to",
-            "labels": {"pair": f"{one}-{place}"},
-            "answers": {"positive": f" {other}", "negative": f" {one}"},
-        }
-        for one, other in zip(NAMES, NAMES[1:] + NAMES[:1], strict=True)
-        for place in ("store", "park")
-        for giver in (one, other)
-    ]
-    grain.write(space.root / "manifests/b.prompts.json", "prompts", items=items)
+    ship(space, "ioi")
     measurement = {"kind": "patch", "layers": "set", "sites": ["head"]}
-    measurement["donors"] = [{"id": "swapped", "same": ["pair"]}]
+    measurement["donors"] = [{"id": "swapped", "same": ["family", "form"]}]
     model = {"id": "openai-community/gpt2"}
     case = patches(*ran(space, measurement, {"window": [0, 100]}, model=model), prompts=2, heads=12)
     case[2]["model"] = model["id"]
@@ -140,7 +129,7 @@ def readout(space: Workspace) -> Case:
 
 
 def generation(space: Workspace, template: str, doses: list[int], render: str) -> Case:
-    factors = {"thing": THINGS, "name": NAMES[:3]}
+    factors = {"thing": THINGS, "name": NAMES}
     prompts = {"template": template, "factors": factors, "render": render}
     grain.write(space.root / "manifests/b.prompts.json", "prompts", **prompts)
     grain.write(

@@ -37,7 +37,7 @@ class Nnsight:
         with self.model.generate(ids, max_new_tokens=count, do_sample=False):
             change(self.state(layer, False))
             tokens = self.model.generator.output.save()
-        return tokens
+        return tokens  # noqa: RET504  (nnsight fills it in when the block ends.)
 
 
 class TransformerLens:

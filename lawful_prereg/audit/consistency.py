@@ -65,6 +65,12 @@ def _within(lock: Lock) -> Iterator[str]:
             yield f"its {part} differ from their source: {line}"
     if [item for manifest in manifests for item in manifest.expand()] != lock.prompts:
         yield "its prompts differ from their source"
+    for pinned in lock.models.values():
+        for item in lock.prompts:
+            rendered = pinned.prompts[item.id].rendered
+            texts = [message.content for message in item.messages or []] or [item.content]
+            if rendered is not None and not all(text.strip() in rendered for text in texts):
+                yield f"its rendering of {item.id} lacks that prompt's text"
     development = (
         parse(PromptsManifest, lock.sources[path].content, path)
         for path in lock.protocol.leakage.development

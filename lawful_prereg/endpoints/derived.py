@@ -37,13 +37,13 @@ def read_rows(history: History, measurement: str, lock: Lock | None = None) -> p
     lock = lock or history.lock
     if measurement not in lock.tables and (names := lock.tables_of(measurement)):
         table = lock.readable[measurement]
-        values = (_widened(Records(history, name, lock).read(), table) for name in names)
-        return PlannedRows(table).frame().hstack(pl.concat(values))
+        parts = (_widened(Records(history, name, lock).read(), table) for name in names)
+        return PlannedRows(table).frame().hstack(pl.concat(parts))
     records = Records(history, measurement, lock)
     if not law_measurement(lock, measurement):
         return records.read()
-    derived, parts = _read(records, lock)
-    rows = [row for rows in derived.by_recording(parts) for row in rows]
+    derived, outputs = _read(records, lock)
+    rows = [row for rows in derived.by_recording(outputs) for row in rows]
     values = pl.DataFrame(rows, schema=schema(records.table, records.table.values))
     return records.planned.frame().hstack(values)
 

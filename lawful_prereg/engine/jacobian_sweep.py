@@ -7,24 +7,19 @@ Block by block from the top, the MLP then takes every cotangent of one token at 
 rest of the block takes every token of one batch of cotangents at a time.
 """
 
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
 
 from lawful_prereg.engine.architecture import windows
 from lawful_prereg.engine.jacobian_parts import Mlp, attention_pull, rms_norm, with_backward
 from lawful_prereg.engine.model import LanguageModel
-
-_NAME = "lawful_jacobian"
-_current: ContextVar["Sweep"] = ContextVar("jacobian_sweep")
+from lawful_prereg.engine.shared import attending, frozen_attention
 
 
 @dataclass
@@ -53,7 +48,7 @@ class Sweep:
         positions = torch.arange(tokens.shape[1], device=model.device)[None]
         for span in (slice(skip), slice(skip, -1))[skip == 0 :]:
             self.layer, self.tracing = 0, span.stop == -1
-            with self._attending(), model.after_blocks(self._after, target) as hooks:
+            with attending(model, self.attend), model.after_blocks(self._after, target) as hooks:
                 if self.tracing:
                     self._intercept(hooks)
                 model.stack(tokens[:, span], position_ids=positions[:, span], use_cache=False)
@@ -84,16 +79,6 @@ class Sweep:
                     lent[made][span] += share
             yield layer - 1, torch.cat([stream[span].float().mean(1) for span in spans])
 
-    @contextmanager
-    def _attending(self) -> Iterator[None]:
-        token = _current.set(self)
-        self.model.config._attn_implementation = _NAME
-        try:
-            yield
-        finally:
-            self.model.config._attn_implementation = self.implementation
-            _current.reset(token)
-
     def _intercept(self, hooks: ExitStack) -> None:
         def replace(module: Any, forward: Callable[..., Tensor]) -> None:
             hooks.callback(vars(module).pop, "forward")
@@ -123,7 +108,7 @@ class Sweep:
         block.mlp_input, block.mlp_output = states, self._leaf(block.mlp.output)
         return block.mlp_output
 
-    def attend(self, module: nn.Module, *inputs: Tensor, **options: Any) -> tuple[Tensor, None]:
+    def attend(self, module: nn.Module, *inputs: Tensor, **options: Any) -> Tensor:
         query, key, value = (each.detach()[:1] for each in inputs)
         if not self.tracing:
             self.skipped[self.layer] = key, value
@@ -132,37 +117,23 @@ class Sweep:
                 torch.cat(pair, dim=2)
                 for pair in zip(self.skipped[self.layer], (key, value), strict=True)
             )
-        attention: Callable[..., tuple[Tensor, Any]] = (
-            sys.modules[type(module).__module__].eager_attention_forward
-            if self.implementation == "eager"
-            else AttentionInterface()[self.implementation]
-        )
+        attention = frozen_attention(module, self.implementation)
         keys = torch.arange(key.shape[2], device=key.device)
         behind = keys[-query.shape[2] :, None] - keys
         sees = (behind >= 0) & (behind < (windows(self.model.config)[self.layer] or len(keys)))
         mask = torch.where(sees, 0, key.new_tensor(torch.finfo(key.dtype).min))[None, None]
         output = attention(module, query, key, value, mask, **options)[0]
         if not (self.tracing and self.layer in self.blocks):
-            return output, None
+            return output
         each_key = (keys[:, None] == keys).to(key.dtype).expand(*key.shape[:2], -1, -1)
         pattern = attention(module, query, key, each_key, mask, **options)[0].transpose(1, 2)
         scale = options.get("scaling") or query.shape[-1] ** -0.5
         cap = options.get("softcap") if self.implementation == "eager" else None
         pull = attention_pull(query[0], key[0], value[0], pattern[0], scale, cap)
-        return with_backward(output, pull, inputs[0], *map(self._own, inputs[1:])), None
+        return with_backward(output, pull, inputs[0], *map(self._own, inputs[1:]))
 
     def _own(self, made: Tensor) -> Tensor:
         """Keys or values, as a part of this block's graph."""
         if not made.requires_grad or self.makers.setdefault(made, self.layer) == self.layer:
             return made
         return self.blocks[self.layer].borrowed.setdefault(made, self._leaf(made))
-
-
-def _attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, _mask: Any = None, **options: Any
-) -> tuple[Tensor, None]:
-    options.pop("attention_mask", None)
-    return _current.get().attend(module, query, key, value, **options)
-
-
-AttentionInterface.register(_NAME, _attention)

@@ -15,7 +15,7 @@ _WORD_LIKE = re.compile(r" ?[^\W_]+(?:['’-][^\W_]+)*")  # noqa: RUF001
 class Vocabulary:
     def __init__(self, folder: Path, size: int) -> None:
         self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
-        self.size = size
+        self.size, self._special = size, set(self.tokenizer.all_special_ids)
         self._anchor: list[int] = self.tokenizer("a", add_special_tokens=False)["input_ids"]
 
     def spell(self, sequences: list[list[int]]) -> list[str]:
@@ -24,13 +24,21 @@ class Vocabulary:
         anchor, *texts = self.tokenizer.batch_decode(given, clean_up_tokenization_spaces=False)
         return [text[len(anchor) :] for text in texts]
 
+    def encodes(self, text: str, ids: tuple[int, ...]) -> bool:
+        """Whether these are the text's tokens, apart from special ones around it."""
+        own = tuple(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+        return any(
+            ids[at : at + len(own)] == own and {*ids[:at], *ids[at + len(own) :]} <= self._special
+            for at in range(len(ids) - len(own) + 1)
+        )
+
     @cached_property
     def word_like(self) -> Tensor:
         """Letters and digits, with a hyphen or apostrophe inside at most; no control token."""
         known = min(len(self.tokenizer), self.size)
         texts, mask = self.spell([[token] for token in range(known)]), torch.zeros(self.size).bool()
         mask[:known] = torch.tensor([bool(_WORD_LIKE.fullmatch(text)) for text in texts])
-        mask[[token for token in self.tokenizer.all_special_ids if token < self.size]] = False
+        mask[[token for token in self._special if token < self.size]] = False
         return mask
 
 

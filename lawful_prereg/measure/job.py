@@ -24,6 +24,8 @@ class BaseJob(ABC):
         self.spec: Any = lock.measurement(measurement)
         self.model = lock.models[self.table.model or ""]
         self.lenses = Lenses(lock, root)
+        # Half precision's tolerance, taken as a ratio, would pass almost any vector.
+        self._sharpness = 1 if self.model.dtype == "float32" else 5
         self.prompt_ids: list[str] = self.table.axes[0].keys.get("prompt", [])
 
     def fit(self, engine: Engine) -> Arrays:
@@ -60,7 +62,7 @@ class BaseJob(ABC):
                 size = np.maximum(self.size_of(name, found), 1)
                 gaps.append(np.abs(claimed[name] - found[name]) / size)
             elif column.type == "vector":
-                gaps.append(_apart(claimed[name], found[name], axis=1))
+                gaps.append(self._sharpness * _apart(claimed[name], found[name], axis=1))
         gaps.append(self.discrete_gaps(engine, rows, claimed, found))
         return float(np.nan_to_num(np.concatenate(gaps).max(), nan=np.inf, posinf=np.inf))
 

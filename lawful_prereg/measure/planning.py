@@ -100,7 +100,8 @@ def computed_table(
         design=design.with_repeats(*(name for name in planned if name in _REPEATS)),
         provenance="computed",
         model=planning.model["name"],
-        **{"chunks": []} | fields,
+        chunks=fields.pop("chunks", []),
+        **fields,
     )
 
 

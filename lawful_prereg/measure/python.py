@@ -1,7 +1,6 @@
 """`python`: the user's own pinned function, called on each chunk of the planned rows."""
 
 import math
-import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -86,16 +85,10 @@ def checked(returned: Any, table: Table, rows: int) -> dict[str, list[Any]]:
 
 
 def _fits(cell: Any, column: Column) -> bool:
-    kinds = {"string": str, "boolean": bool, "integer": int, "number": numbers.Real}
-    return (
-        isinstance(cell, kinds[column.type])
-        and isinstance(cell, bool) == (column.type == "boolean")
-        and (
-            isinstance(cell, str)
-            or (abs(cell) < 2**53 if column.type == "integer" else math.isfinite(cell))
-        )
-        and (column.levels is None or cell in column.levels)
-    )
+    kinds = {"string": (str,), "boolean": (bool,), "integer": (int,), "number": (int, float)}
+    if type(cell) not in kinds[column.type] or cell not in (column.levels or [cell]):
+        return False
+    return math.isfinite(cell) if type(cell) is float else type(cell) is str or abs(cell) < 2**53
 
 
 def distance(table: Table, stored: pl.DataFrame, found: dict[str, list[Any]]) -> float:

@@ -93,6 +93,10 @@ class Encoder:
             )
         except (jinja2.TemplateError, ValueError, TypeError) as error:
             raise InvalidInput(f"prompt {show(item.id)}: the chat template says: {error}") from None
+        if not all(message["content"].strip() in text for message in messages):
+            raise InvalidInput(
+                f"prompt {show(item.id)}: the chat template drops or alters its text"
+            )
         return text
 
     def record(self, text: str) -> list[int]:

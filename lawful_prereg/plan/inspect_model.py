@@ -54,7 +54,7 @@ def _ends(folder: Path, *sources: Any) -> list[int]:
     if (folder / "generation_config.json").is_file():
         sources = (transformers.GenerationConfig.from_pretrained(folder), *sources)
     named = (getattr(source, "eos_token_id", None) for source in sources)
-    found = next((ids for ids in named if ids is not None), [])
+    found: Any = next((ids for ids in named if ids is not None), [])
     return sorted(found) if isinstance(found, list) else [found]
 
 

@@ -36,7 +36,8 @@ def resolve_measured(
         draft.paths.name(draft.paths.draft),
     )
     measured: dict[str, Any] = {"layers": {}, "models": {}, "tables": {}}
-    recipes, tokens = {}, {}
+    recipes: dict[str, Any] = {}
+    tokens: dict[str, Any] = {}
     for model in sorted(protocol.models) or [MODEL]:
         planner = Planner(_as_overridden(draft, model), earlier)
         if any(map(_needs_model, protocol.measurements)):

@@ -9,6 +9,7 @@ The order that a ledger must keep:
 4. No file or chunk is committed twice, a seal follows all of the chunks, and nothing follows it.
 """
 
+import functools
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -22,8 +23,9 @@ from lawful_prereg.seal.canonical import (
     MAX_LOCK_BYTES,
     digest_file,
     digest_json,
+    loads,
     outline,
-    read_json,
+    read_text,
 )
 from lawful_prereg.seal.layout import PARTIAL, StudyPaths, all_studies, files_under
 from lawful_prereg.seal.ledger import RESTORE, Ledger
@@ -221,11 +223,11 @@ class History:
         path = self.paths.lock(event.version)
         name = self.paths.name(path)
         try:
-            raw = read_json(path, name, MAX_LOCK_BYTES, 2 * MAX_DEPTH)
-            if digest_json(raw) != event.lock:
-                fields = sorted({key for key, _ in outline(raw).items() ^ event.outline.items()})
+            text = read_text(path, name, MAX_LOCK_BYTES)
+            if (lock := _parsed(text, name, event.lock)) is None:
+                found = outline(loads(text, name, 2 * MAX_DEPTH)).items()
+                fields = sorted({key for key, _ in found ^ event.outline.items()})
                 raise InvalidInput(f"{name}: has been altered in {', '.join(fields[:8])}")
-            lock = parse(Lock, raw, name)
         except InvalidInput as error:
             raise Refused(*(f"{problem}; {RESTORE}" for problem in error.problems)) from None
         parent = self.digests[-1] if self.digests else None
@@ -237,6 +239,13 @@ class History:
             folder = self.paths.attempt(measurement, attempt.number)
             withheld = lock.tables[measurement].withheld
             self._attempts.setdefault((measurement, attempt.number), Progress(folder, withheld))
+
+
+@functools.lru_cache(maxsize=64)
+def _parsed(text: str, name: str, digest: str) -> Lock | None:
+    """The lock, if it has this digest. Every study's exposure reads every other's locks."""
+    raw = loads(text, name, 2 * MAX_DEPTH)
+    return parse(Lock, raw, name) if digest_json(raw) == digest else None
 
 
 def _never_frozen(paths: StudyPaths) -> InvalidInput | Refused:

@@ -257,10 +257,9 @@ class Lock(Spec):
         return short + [f"{name}: {note}" for name, t in self.tables.items() for note in t.notes]
 
     def measurement(self, table: str) -> Measurement:
-        found = self.tables.get(table)
-        return self.protocol.measurement_on(
-            (found and found.part_of) or table, found and found.model
-        )
+        if found := self.tables.get(table):
+            return self.protocol.measurement_on(found.part_of or table, found.model)
+        return self.protocol.measurement_on(table, None)
 
     def tables_of(self, *measurements: str) -> list[str]:
         """The stored tables: one for each measurement, or for each of several models."""

@@ -14,7 +14,7 @@ from lawful_prereg.seal.gate import pass_gate, require_frozen_model
 from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import StudyPaths
 from lawful_prereg.seal.pins import pinned_file_changes
-from lawful_prereg.spec.lock import Lock, PinnedModel, Table
+from lawful_prereg.spec.lock import Lock, PinnedModel, Table, unpack
 from lawful_prereg.stats.stream import Stream
 from lawful_prereg.store.records import FITTED, Records
 from lawful_prereg.workflow.code_runs import CodeRun
@@ -143,6 +143,12 @@ def _recompute(
             raise Refused(
                 f"{folder}/{name}.safetensors: differs by {gap:.3g} from what the lock gives"
             )
+    for item in lock.prompts:
+        if (frozen := job.model.prompts.get(item.id)) and not engine.model.vocabulary.encodes(
+            frozen.rendered or item.content, unpack(frozen.ids)
+        ):
+            name = paths.name(paths.lock(lock.version))
+            raise Refused(f"{name}: the token ids of {show(item.id)} are not those of its text")
     job.use(records.read_arrays(FITTED) or {})
     chosen = sample_rows(table, rows, Stream(seed, "replay", records.measurement))
     claimed = records.values_at(chosen)

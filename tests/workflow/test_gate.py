@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -10,6 +11,7 @@ from safetensors.torch import save_file
 from studies import DIRECTIONS, STEER, edit_json, lawful, read_json, snapshot, steering_study
 
 from lawful_prereg import Refused
+from lawful_prereg.plan.encoder import Encoder
 from lawful_prereg.seal.gate import Frozen
 from lawful_prereg.workflow import running
 
@@ -145,3 +147,18 @@ def test_status_follows_the_study(workspace, model):
         assert (status["state"], status["next"]) == (state, f"lawful {verb} s")
         assert lawful(workspace, verb, "s").exit_code == 0
     assert "evidence: prospective" in lawful(workspace, "status").stdout
+
+
+def test_replay_refuses_token_ids_that_are_not_the_text(workspace, model, monkeypatch):
+    honest = Encoder.prompts
+
+    def swapped(encoder, items, how):
+        return [replace(p, ids=(p.ids[0], 9, *p.ids[2:])) for p in honest(encoder, items, how)]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Encoder, "prompts", swapped)
+        patch.setattr(Encoder, "_answer", lambda _self, _prompt, _text, joined: joined[-1:])
+        workspace.freeze(steering_study(workspace, model))
+    workspace.run("s")
+    with pytest.raises(Refused, match="not those of its text"):
+        workspace.replay("s", rows=1)

@@ -277,7 +277,7 @@ def _grid(axes: Axes, panel: Grid) -> None:
     low, high = float(values.min()), float(values.max())
     if signed := low < 0 < high and not panel.texts:
         low, high = -max(-low, high), max(-low, high)
-    elif low > 0 and not panel.texts:
+    elif low > 0 and not (panel.texts and panel.scale):
         low = 0
     image = axes.imshow(
         values,

@@ -32,13 +32,14 @@ def endpoint_chart(endpoint: Endpoint, result: Json) -> Chart:
     bounds = sorted({bound for each in limits for _, bound in each.limits()})
     draw = _curve if endpoint.over else _single
     panels, banded = draw(endpoint, result, units, bounds)
-    parts = ["Unit values" if _shows_units(endpoint) else "The curve", "the estimate"]
-    if endpoint.interval:
+    parts = ["unit values"] * _shows_units(endpoint) + ["the estimate"]
+    if endpoint.interval and any(map(interval, result.get("curve", [result]))):
         parts[-1] += f" with its {100 * endpoint.interval.level:g}% interval"
     if endpoint.test:
         parts.append("the null's mean" + " ± 2 standard deviations" * banded)
     rule = " The dashed line is the rule." * bool(bounds)
-    caption = f"{', '.join(parts[:-1])} and {parts[-1]}.{rule}"
+    named = " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
+    caption = f"{named.capitalize()}.{rule}"
     return Chart(f"endpoint.{endpoint.id}", caption, panels)
 
 
@@ -156,6 +157,22 @@ def _counts(units: pl.DataFrame, column: str, what: str) -> Grid:
     return Grid(what, column, *names, counts, "" if few else "units", texts)
 
 
+def _sides_along(statistic: inference.TwoGroups, units: pl.DataFrame, over: str) -> Panel:
+    high = among(units[_column(units, statistic.column)], listed(statistic.high))
+    sides = {_side(statistic.high): units.filter(high), _side(statistic.low): units.filter(~high)}
+    if 2 * len(levels := units[over].unique(maintain_order=True)) > _MOST_ROWS:
+        series = [
+            Series(n, r[over].to_list(), r[VALUE].to_list(), "points") for n, r in sides.items()
+        ]
+        return Curves(over, "unit values", series)
+    strips = [
+        Strip(f"{level(at)}: {name}", rows.filter(rows[over].eq_missing(at))[VALUE].to_list())
+        for at in levels
+        for name, rows in sides.items()
+    ]
+    return Strips(f"unit values, by {over} and {statistic.column}", strips)
+
+
 def _curve(
     endpoint: Endpoint, result: Json, units: pl.DataFrame, bounds: list[float]
 ) -> tuple[list[Panel], bool]:
@@ -166,15 +183,7 @@ def _curve(
     if isinstance(statistic := endpoint.statistic, inference.Location):
         series.append(Series("units", units[over].to_list(), units[VALUE].to_list(), "units"))
     elif isinstance(statistic, inference.TwoGroups):
-        high = among(units[_column(units, statistic.column)], listed(statistic.high))
-        sides = [
-            Series(_side(side), rows[over].to_list(), rows[VALUE].to_list(), "points")
-            for side, rows in (
-                (statistic.high, units.filter(high)),
-                (statistic.low, units.filter(~high)),
-            )
-        ]
-        panels.insert(0, Curves(endpoint.over or "", "unit values", sides))
+        panels.insert(0, _sides_along(statistic, units, over))
     spans = []
     if endpoint.maximum:
         series.append(Series("best", [result["best"]], [result["estimate"]], "marked"))

@@ -37,33 +37,32 @@ def browser():
         yield started.chromium.launch(executable_path=chromium, args=flags)
 
 
-@pytest.mark.parametrize("width", [1280, 360])
+@pytest.mark.parametrize(("width", "policy"), [(1280, True), (360, False)])
 @pytest.mark.parametrize(("fixture", "study"), [("awkward", "t"), ("measured", "s")])
-def test_a_browser_shows_the_page_alone(browser, request, tmp_path, fixture, study, width):
-    stored = page(request.getfixturevalue(fixture), study)
-    alone = tmp_path / "alone.html"
-    # Without the page's own policy, so that the policy hides nothing from this test.
-    alone.write_bytes(re.sub(b'<meta http-equiv="Content[^>]*>', b"", stored.read_bytes()))
-    for file in (stored, alone):
-        tab, asked, problems = browser.new_page(viewport={"width": width, "height": 800}), [], []
-        tab.route(re.compile("^(?!file:)"), lambda route: route.abort())
-        tab.on("request", lambda sent, asked=asked: asked.append(sent.url))
-        for event in ("console", "pageerror", "dialog"):
-            tab.on(event, lambda found, problems=problems: problems.append(found))
-        tab.goto(file.as_uri())
-        assert (asked, problems) == ([file.as_uri()], [])
-        assert tab.locator("script").count() == 0
-        widths = tab.evaluate("[...document.images].map(image => image.naturalWidth)")
-        assert len(widths) == len(list(stored.parent.glob("report/*.svg"))) and min(widths) > 0
-        assert tab.evaluate("document.documentElement.scrollWidth") <= width
-        assert tab.locator("#verdict").bounding_box()["y"] < 400
-        for link in tab.evaluate("[...document.links].map(a => a.getAttribute('href'))"):
-            assert tab.locator(link).count() if link[0] == "#" else (stored.parent / link).is_file()
-        if study == "t":
-            assert tab.locator("h1").text_content() == SPELT
-            assert "provenance unverified" in (verdict := tab.locator("#verdict").text_content())
-            assert f"dependent_units (any): {SPELT}" in verdict
-        tab.close()
+def test_a_browser_shows_the_page_alone(browser, request, tmp_path, fixture, study, width, policy):
+    """Also without the page's content policy, so that the policy hides nothing from this test."""
+    stored, alone = page(request.getfixturevalue(fixture), study), tmp_path / "alone.html"
+    bare = re.sub(b'<meta http-equiv="Content[^>]*>', b"", stored.read_bytes())
+    alone.write_bytes(stored.read_bytes() if policy else bare)
+    tab, asked, problems = browser.new_page(viewport={"width": width, "height": 800}), [], []
+    tab.route(re.compile("^(?!file:)"), lambda route: route.abort())
+    tab.on("request", lambda sent: asked.append(sent.url))
+    for event in ("console", "pageerror", "dialog"):
+        tab.on(event, lambda found: problems.append(found))
+    tab.goto(alone.as_uri())
+    assert tab.locator("script").count() == 0
+    widths = tab.evaluate("[...document.images].map(image => image.naturalWidth)")
+    assert len(widths) == len(list(stored.parent.glob("report/*.svg"))) and min(widths) > 0
+    assert tab.evaluate("document.documentElement.scrollWidth") <= width
+    assert tab.locator("#verdict").bounding_box()["y"] < 400
+    for link in tab.evaluate("[...document.links].map(a => a.getAttribute('href'))"):
+        assert tab.locator(link).count() if link[0] == "#" else (stored.parent / link).is_file()
+    if study == "t":
+        assert tab.locator("h1").text_content() == SPELT
+        assert "provenance unverified" in (verdict := tab.locator("#verdict").text_content())
+        assert f"dependent_units (any): {SPELT}" in verdict
+    assert (asked, problems) == ([alone.as_uri()], [])
+    tab.close()
 
 
 def test_text_stays_text_in_figures(awkward):

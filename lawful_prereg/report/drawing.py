@@ -239,6 +239,8 @@ def _strips(axes: Axes, panel: Strips) -> None:
         heights = middle + spread * (room - 0.9) * (count > 1)
         many = count > _MOST_VECTOR_POINTS
         axes.plot(row.values, heights, linestyle="", rasterized=many, **looks[row.style])
+        if count > 1:
+            axes.plot(np.mean(row.values), middle, "|", color=_INK, markersize=11, mew=1.2)
         axes.update_datalim([(end, middle) for end in row.span or ()])
     for bound in panel.bounds:
         axes.axvline(bound, **_RULE)
@@ -290,7 +292,7 @@ def _grid(axes: Axes, panel: Grid) -> None:
     if panel.scale:
         bar = axes.figure.colorbar(image, label=panel.scale, aspect=25, use_gridspec=False)
         bar.outline.set_visible(False)
-    for (row, column), value in np.ndenumerate(values.filled(low) if panel.texts else []):  # type: ignore[misc]
+    for (row, column), value in np.ndenumerate(values.filled(low) if panel.texts else []):
         colour = "white" if value - low > 0.6 * (high - low) else _INK
         text = _cut(panel.texts[row][column], 12)
         axes.text(column, row, text, c=colour, size=7.5, ha="center", va="center", in_layout=False)

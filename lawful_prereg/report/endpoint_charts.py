@@ -37,9 +37,11 @@ def endpoint_chart(endpoint: Endpoint, result: Json) -> Chart:
         parts[-1] += f" with its {100 * endpoint.interval.level:g}% interval"
     if endpoint.test:
         parts.append("the null's mean" + " ± 2 standard deviations" * banded)
-    rule = " The dashed line is the rule." * bool(bounds)
+    marks = " The dashed line is the rule." * bool(bounds)
+    rows = (row for panel in panels if isinstance(panel, Strips) for row in panel.rows)
+    marks += " A tick marks a row's mean." * any(len(row.values) > 1 for row in rows)
     named = " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
-    caption = f"{named.capitalize()}.{rule}"
+    caption = f"{named.capitalize()}.{marks}"
     return Chart(f"endpoint.{endpoint.id}", caption, panels)
 
 
@@ -136,6 +138,7 @@ def _unit_strips(endpoint: Endpoint, units: pl.DataFrame) -> tuple[list[Strip], 
         rows = units.select(*keys, VALUE).iter_rows()
         return [Strip(", ".join(map(level, row[:-1])), [row[-1]]) for row in rows], ""
     labels = [column for column in units.columns if column not in (VALUE, SHOWN)]
+    labels += [_column(units, endpoint.cluster)] if endpoint.cluster else []
     classes = [c for c in reversed(labels) if 1 < units[c].n_unique() <= _MOST_ROWS]
     if classes:
         return _by(units, classes[0]), f", by {classes[0]}"

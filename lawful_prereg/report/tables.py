@@ -7,7 +7,7 @@ import polars as pl
 
 from lawful_prereg.endpoints.verdicts import Json
 from lawful_prereg.report.charts import Span
-from lawful_prereg.report.text import latex, level, number
+from lawful_prereg.report.text import counted, latex, level, number
 from lawful_prereg.spec.prompts import as_text
 
 _ROLES = ("primary", "validity", "secondary", "exploratory")
@@ -40,7 +40,7 @@ def cells(point: Json) -> list[str]:
     if point.get("p_adjusted") is not None:
         p += f" (adjusted {number(point['p_adjusted'])})"
     if point.get("clusters"):
-        units += f" in {point['clusters']:,}"
+        units += f" ({counted(point['clusters'], 'cluster')})"
     return [
         number(point["estimate"]),
         "degenerate" if point.get("degenerate") else limits,

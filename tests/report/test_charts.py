@@ -8,9 +8,11 @@ import polars as pl
 import pytest
 from endpoints.kit import GREATER, analyse, endpoint, groups, step, table
 from scipy import stats
+from studies import read_json
 
 from lawful_prereg.endpoints.analysis import build_results, loader
 from lawful_prereg.report.charts import Chart, Strip, Strips
+from lawful_prereg.report.circuit_charts import circuit_charts
 from lawful_prereg.report.display_charts import endpoint_charts
 from lawful_prereg.report.drawing import draw
 from lawful_prereg.report.endpoint_charts import endpoint_chart, null_sd
@@ -132,7 +134,7 @@ def test_layer_curves(measured):
 def test_lens_grids(measured):
     rows, panels = panels_of(measured, "tokens")
     (grid,) = panels.values()
-    top = rows.filter(prompt="a-cup", rank=1, layer=2)
+    top = rows.filter(prompt="a-coin", rank=1, layer=2)
     top = top.select(pl.col("text", "position.token").str.replace_all(" ", "␣"))
     assert (grid.rows, grid.columns) == (["2", "1"], top["position.token"].to_list())
     assert grid.texts[0] == top["text"].to_list()
@@ -176,3 +178,28 @@ def test_constant_tiny_and_huge_values_are_reported(workspace, scale):
     assert len(workspace.report("t")["figures"]) == 3
     text = (workspace.root / "analysis/t/report.html").read_text(encoding="utf-8")
     assert (">degenerate<" in text) == (scale == 0)
+
+
+def test_circuit_figures_hold_the_shipped_results():
+    root = Path(__file__).parents[2]
+    found = read_json(root / "analysis/doppler/results.json")["circuits"]
+    components = History(StudyPaths(root, "doppler")).lock.protocol.model.components
+    charts = {c.name: c for name in found for c in circuit_charts(name, found[name], components)}
+    grid = charts["measurement.circuit.circuit"].panels[0]
+    for column, row in enumerate(found["circuit"]["pooled"]):
+        marked = [name for name, cells in zip(grid.rows, grid.values, strict=True) if cells[column]]
+        assert marked == row["components"].split()
+    slopes = charts["measurement.response.slopes"].panels[0].series
+    assert [line.label for line in slopes] == ["network", "circuit", "complement", "law"]
+    for line in slopes:
+        assert line.y == [row[line.label] for row in found["response"]["pooled"]]
+    kinds = {name.rpartition(".")[2]: chart for name, chart in charts.items()}
+    assert kinds.keys() == {"circuit", "scores", "slopes", "attention", "probes"}
+    assert all(draw(chart).pdf.startswith(b"%PDF") for chart in kinds.values())
+
+
+def test_a_pdf_spells_out_what_its_font_lacks():
+    given, spelt = (
+        draw(Chart("c", "", [Strips("x", [Strip(label, [1])])])) for label in ("热", r"\u70ed")
+    )
+    assert given.pdf == spelt.pdf and "热" in given.svg.decode()

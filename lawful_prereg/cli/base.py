@@ -90,7 +90,9 @@ def study_argument(required: bool = True) -> Callable[[Any], Any]:
     return click.argument("study", required=required, shell_complete=complete_study)
 
 
-device_option = click.option("--device", help="cpu, cuda, cuda:N or mps; by default the best here.")
+device_option = click.option(
+    "--device", help="cpu, cuda, cuda:N, mps, or auto for all GPUs. By default the best."
+)
 
 
 @contextmanager

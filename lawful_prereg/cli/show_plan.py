@@ -82,6 +82,8 @@ def amended(done: Json) -> Iterator[str]:
 
 
 def ran(done: Json) -> Iterator[str]:
+    if done["rank"]:  # Rank 0 speaks for all.
+        return
     for name, table in done["ran"].items():
         gap = table["self_check"]
         agreement = "" if gap is None else f"; the plain path agrees to {gap:.1e}"

@@ -46,6 +46,8 @@ def evidence_of(
 ) -> Evidence:
     """Of an endpoint, or else of all the records."""
     measurements = lock.tables_of(*endpoint.measurements()) if endpoint else list(lock.tables)
+    for name in measurements:  # The list grows: what a function read counts as its own.
+        measurements += [source for source in lock.tables[name].reads if source not in measurements]
     exposures = [found for name in measurements if (found := exposure_of(history, lock, name))]
     if post_hoc:
         rank = POST_HOC if endpoint and endpoint.pass_if else DISPLAY

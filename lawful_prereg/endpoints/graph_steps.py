@@ -76,7 +76,7 @@ def split(sheet: Sheet, step: array_steps.Split, context: Context) -> Sheet:
     weights, counts, best = edges.matrices(values), edges.matrices(np.ones(len(ids))), sizes * 0.0
     for n in np.unique(sizes):
         best[sizes == n] = graphs.best_splits(*(m[sizes == n, :n, :n] for m in (weights, counts)))
-    return context.collapse(sheet, columns, ids, best)
+    return context.collapse(sheet, columns, ids, best.astype(np.float64))
 
 
 def graph_similarity(sheet: Sheet, step: array_steps.GraphSimilarity, context: Context) -> Sheet:

@@ -71,7 +71,7 @@ def one_batch(
             apply_edits(states[row], point, request.edits, vectors)
         if point in reads:
             numbers, rows, positions = map(list, zip(*reads[point], strict=True))
-            found[numbers, : states.shape[-1]] = states[rows, positions]
+            found[numbers, : states.shape[-1]] = states[rows, positions].to(found.device)
 
     points = [*reads, *(edit.point for request in batch for edit in request.edits)]
     deepest = None if to_the_end else max(point.layer for point in reads)

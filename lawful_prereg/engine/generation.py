@@ -76,7 +76,7 @@ class _Cached:
         self.cache: list[list[Tensor]] = []
 
         def keep(keys: Tensor, values: Tensor) -> None:
-            rows = reading.as_of(slots, keys.shape[2])
+            rows = reading.as_of(slots, keys.shape[2]).to(keys.device)
             self.cache.append(
                 [side[0][:, rows].transpose(0, 1).contiguous() for side in (keys, values)]
             )
@@ -109,7 +109,7 @@ class _Cached:
                 given, amounts = self.vectors[[e.vector for e in here]], [e.amount for e in here]
                 states[rows, 0] = edited(states[rows, 0], op, given, amounts, None)
             if point == last:
-                found.append(states[:, 0])
+                found.append(states[:, 0].to(model.device))
 
         with attending(model, self._attend), visiting(model, edits, visit, stop_after=model.last):
             ids = torch.tensor(tokens, device=model.device)
@@ -123,7 +123,9 @@ class _Cached:
         window, (keys, values) = self.windows[self.layer], self.cache[self.layer]
         keys[:, :, self.filled], values[:, :, self.filled] = key[:, :, 0], value[:, :, 0]
         seen = slice(max(self.filled + 1 - window, 0) if window else 0, self.filled + 1)
-        padding = torch.arange(seen.start, seen.stop, device=key.device) < self.first[:, None]
+        padding = torch.arange(seen.start, seen.stop, device=key.device) < self.first[:, None].to(
+            key.device
+        )
         mask = (padding.to(query.dtype) * torch.finfo(query.dtype).min)[:, None, None]
         self.layer += 1
         attention = frozen_attention(module, self.implementation)

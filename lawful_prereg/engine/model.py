@@ -9,12 +9,15 @@ from typing import Any
 
 import torch
 import transformers
+from accelerate.hooks import remove_hook_from_module
 from torch import Tensor, nn
 
 from lawful_prereg.engine.request import Slabs
 from lawful_prereg.engine.vocabulary import Vocabulary
 from lawful_prereg.errors import InvalidInput, show
 
+AUTO = "auto"
+"""The device that means: spread the blocks over all GPUs."""
 _FINAL_NORMS = ("norm", "ln_f", "final_layer_norm", "final_layernorm", "norm_f", "embedding_norm")
 _SLAB = {"cpu": 1 << 20}
 """Logits held at once: on a CPU, few enough to stay in its cache."""
@@ -42,7 +45,9 @@ class LanguageModel:
         self.blocks: list[nn.Module] = list(lists[0])
         self.last = len(self.blocks) - 1
         self.device = self.head.weight.device
-        self.norm: nn.Module = copy.deepcopy(norms[0]).float()
+        """Where states are read and decoded. Blocks may lie elsewhere."""
+        self.norm: nn.Module = remove_hook_from_module(copy.deepcopy(norms[0]))
+        self.norm.to(self.device, torch.float32)
         self._cap = getattr(self.config, "final_logit_softcapping", None)
         self._scale = (getattr(self.config, "logit_scale", None) or 1) / (
             getattr(self.config, "logits_scaling", None) or 1
@@ -58,10 +63,13 @@ class LanguageModel:
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
+            device_map=device,
         )
         if missing := sorted(report["missing_keys"]):
             raise InvalidInput(f"the model's files lack the weights {show(missing, 200)}")
-        return cls(network.to(device), folder)
+        if any(parameter.is_meta for parameter in network.parameters()):
+            raise MemoryError  # Some weights were left on the disk, or in the host's memory.
+        return cls(network, folder)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -74,7 +82,9 @@ class LanguageModel:
     def unembed(self, normed: Tensor, tokens: slice | list[int]) -> Tensor:
         """The linear map to some tokens' logits, in float32 whatever the model's dtype."""
         bias = None if self.head.bias is None else self.head.bias[tokens].float()
-        return nn.functional.linear(normed.float(), self.head.weight[tokens].float(), bias)
+        return nn.functional.linear(
+            normed.to(self.device, torch.float32), self.head.weight[tokens].float(), bias
+        )
 
     def finish(self, logits: Tensor) -> Tensor:
         """The scale and soft cap that the model puts on its logits."""

@@ -1,5 +1,6 @@
 """A model bound to one of the paths, and the device that it runs on."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lawful_prereg.engine.batched import run_batched
-from lawful_prereg.engine.model import LanguageModel
+from lawful_prereg.engine.model import AUTO, LanguageModel
 from lawful_prereg.engine.plain import run_plain
 from lawful_prereg.engine.request import Reading, Request, without_donors
 from lawful_prereg.engine.shared import run_shared
@@ -47,6 +48,10 @@ def choose_device(name: str | None) -> str:
         "mps": int(torch.backends.mps.is_available()),
         "cpu": 1,
     }
+    if name == AUTO:
+        return name
+    if name in (None, "cuda") and present["cuda"] and "LOCAL_RANK" in os.environ:
+        name = f"cuda:{os.environ['LOCAL_RANK']}"  # One GPU for each rank of torchrun.
     if name is None:
         return next(kind for kind, count in present.items() if count)
     kind, _, index = name.partition(":")
@@ -58,6 +63,7 @@ def choose_device(name: str | None) -> str:
 
 def describe_device(device: str) -> dict[str, str | int]:
     """What, besides the libraries, decides the last bits of a result."""
+    device = choose_device(None) if device == AUTO else device
     kind = torch.device(device).type
     name = torch.cuda.get_device_name(device) if kind == "cuda" else kind
     return {

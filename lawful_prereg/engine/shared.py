@@ -105,7 +105,11 @@ class TreePass:
 
     def _joined(self, states: Tensor, stage: int) -> Tensor:
         joining = self.twin[states.shape[1] : self.tree.joined_by(stage)]
-        return torch.cat([states, states[:, joining]], dim=1) if len(joining) else states
+        return (
+            torch.cat([states, states[:, joining.to(states.device)]], dim=1)
+            if len(joining)
+            else states
+        )
 
     def _before(self, _block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         states = self._joined(args[0], 2 * self.layer)
@@ -116,7 +120,7 @@ class TreePass:
             if isinstance(value, tuple):
                 return tuple(map(extended, value))
             if isinstance(value, Tensor) and value.shape[:2] == (1, self.clean):
-                return value.index_select(1, self.twin[: states.shape[1]])
+                return value.index_select(1, self.twin[: states.shape[1]].to(value.device))
             return value
 
         return (states, *extended(args[1:])), {k: extended(value) for k, value in kwargs.items()}
@@ -134,7 +138,7 @@ class TreePass:
             states[nodes] = edited(states[nodes], op, given, amounts, others)
         if point in self.reads:
             nodes, rows = map(list, zip(*self.reads[point], strict=True))
-            self.states[rows, : states.shape[1]] = states[nodes]
+            self.states[rows, : states.shape[1]] = states[nodes].to(self.states.device)
 
     def _attend(
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any
@@ -146,7 +150,7 @@ class TreePass:
             if run.start >= query.shape[2]:
                 break
             # Where layers share keys and values, these were made before some nodes had joined.
-            nodes = self.as_of(nodes, key.shape[2])
+            nodes, mask = self.as_of(nodes, key.shape[2]).to(key.device), mask.to(key.device)
             seen = key.index_select(2, nodes), value.index_select(2, nodes)
             outputs.append(attention(module, query[:, :, run], *seen, mask, **options)[0])
         return torch.cat(outputs, dim=1)

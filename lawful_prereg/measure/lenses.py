@@ -42,6 +42,12 @@ class Lenses:
         self._published: dict[Path, dict[int, Tensor]] = {}
         self._paths: dict[str, Path] = {}
 
+    def require_frozen(self) -> None:
+        """Check the files from the Hub, before any weights are loaded."""
+        for name, lens in self.lock.lenses.items():
+            for fit in range(lens.fits if lens.hub else 0):
+                self.path(f"{name}/{fit}")
+
     def matrix(self, level: str, layer: int, device: torch.device) -> Tensor | None:
         """J in float32, for a level such as `name/0`. `raw` and `direct` have none."""
         if level in (RAW, DIRECT):

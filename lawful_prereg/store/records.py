@@ -3,7 +3,7 @@
 import io
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -23,6 +23,16 @@ Values = Mapping[str, Sequence[Any] | NDArray[Any]]
 FITTED = "fitted"
 """The name of the arrays that a measurement builds before its rows, such as its directions."""
 _BINDING = "lawful.binding"
+
+
+class Piece(NamedTuple):
+    """A file of records that is not yet stored."""
+
+    file: str
+    data: bytes
+    chunk: int | None = None
+    """If it holds a chunk's rows, or the outputs from which they are derived."""
+    self_check: float | None = None
 
 
 class Records:
@@ -47,9 +57,13 @@ class Records:
     def stored_rows(self) -> int:
         return sum(len(self.table.span(chunk)) for chunk in self.progress.chunks)
 
-    def write_chunk(self, chunk: int, values: Values, self_check: float | None) -> None:
-        stored = self._write_rows(chunk, values)
-        self.history.commit(Part(**self._bound, **stored, chunk=chunk, self_check=self_check))
+    def commit(self, piece: Piece) -> None:
+        """Unless an interrupted run has."""
+        if piece.file not in self.progress.files:
+            stored = self._write(piece.file, piece.data)
+            self.history.commit(
+                Part(**self._bound, **stored, chunk=piece.chunk, self_check=piece.self_check)
+            )
 
     def blind(self, file: str, packet: bytes, commitment: str) -> None:
         stored = self._write(file, packet)
@@ -58,23 +72,20 @@ class Records:
     def attach(
         self, values: Values, source: str, environment: Environment, salt: str | None = None
     ) -> None:
-        stored: dict[str, Any] = {**self._write_rows(0, values), "salt": salt}
+        piece = self.rows_piece(0, values)
+        stored = self._write(piece.file, piece.data) | {"salt": salt}
         self.history.commit(Attach(**self._bound, **stored, source=source, environment=environment))
 
+    def arrays_piece(self, name: str, arrays: dict[str, NDArray[Any]]) -> Piece:
+        arrays = {key: np.asarray(array, order="C") for key, array in arrays.items()}
+        data = safetensors.numpy.save(arrays, metadata={_BINDING: self.attempt.binding})
+        return Piece(f"{name}.safetensors", data)
+
     def write_arrays(
-        self,
-        name: str,
-        arrays: dict[str, NDArray[Any]],
-        chunk: int | None = None,
-        self_check: float | None = None,
+        self, name: str, arrays: dict[str, NDArray[Any]], self_check: float | None = None
     ) -> None:
-        """Unless an interrupted run has committed them. With `chunk`, they are the outputs from
-        which that chunk's rows are derived."""
-        if arrays and (file := f"{name}.safetensors") not in self.progress.files:
-            arrays = {key: np.asarray(array, order="C") for key, array in arrays.items()}
-            data = safetensors.numpy.save(arrays, metadata={_BINDING: self.attempt.binding})
-            stored = self._write(file, data)
-            self.history.commit(Part(**self._bound, **stored, chunk=chunk, self_check=self_check))
+        if arrays:
+            self.commit(self.arrays_piece(name, arrays)._replace(self_check=self_check))
 
     def changed_since(self, here: Environment) -> list[str]:
         """What differs from the environment that wrote the latest part."""
@@ -137,8 +148,7 @@ class Records:
             f"`lawful {remedy}` completes it"
         )
 
-    def require_usable(self, chunk: int, values: Values) -> pl.DataFrame:
-        """A chunk's rows as they would be stored."""
+    def rows_piece(self, chunk: int, values: Values) -> Piece:
         frame = self.planned.frame(self.table.span(chunk), labels=False).hstack(
             [
                 pl.Series(name, _cells(values[name]), self._schema[name])
@@ -150,12 +160,8 @@ class Records:
                 f"{self.measurement}: {problem}, so the chunk was not stored. If the model "
                 "overflows float16, amend the study to bfloat16 or float32"
             )
-        return frame
-
-    def _write_rows(self, chunk: int, values: Values) -> dict[str, Any]:
-        frame, buffer = self.require_usable(chunk, values), io.BytesIO()
-        frame.write_parquet(buffer, metadata={_BINDING: self.attempt.binding})
-        return self._write(f"part-{chunk:06}.parquet", buffer.getvalue())
+        frame.write_parquet(buffer := io.BytesIO(), metadata={_BINDING: self.attempt.binding})
+        return Piece(f"part-{chunk:06}.parquet", buffer.getvalue(), chunk)
 
     def _unusable(self, frame: pl.DataFrame) -> str | None:
         for name in self.table.values:

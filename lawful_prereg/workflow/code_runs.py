@@ -1,7 +1,6 @@
 """Running and replaying a `python` measurement."""
 
 import math
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,47 +8,34 @@ import numpy as np
 import polars as pl
 
 from lawful_prereg.endpoints.derived import read_rows
-from lawful_prereg.errors import InvalidInput, Refused, RunFailed, hint, show
+from lawful_prereg.errors import InvalidInput, Refused, hint, show
 from lawful_prereg.measure.pinned_code import load
 from lawful_prereg.measure.python import Call, checked, distance
 from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import StudyPaths, inside
-from lawful_prereg.spec.ledger import Environment
 from lawful_prereg.spec.lock import Lock, unpack
 from lawful_prereg.spec.measurements import Python
 from lawful_prereg.stats.stream import Stream
-from lawful_prereg.store.records import Records
+from lawful_prereg.store.records import Piece, Records
+from lawful_prereg.workflow.task import Task
 
 
-class CodeRun:
+class CodeRun(Task):
     def __init__(self, records: Records, lock: Lock, model: Path | None, device: str) -> None:
         """This executes the study's pinned code."""
         spec, self.root = lock.measurement(records.measurement), records.history.paths.root
         assert isinstance(spec, Python)
         self.records, self.table, self.lock, self.spec = records, records.table, lock, spec
-        self.model, self.device = model, device
+        self.model, self.device, self.tolerance = model, device, spec.tolerance
         self.function = load(lock, self.root, spec.file, spec.function)
         self._texts = {item.id: item.content for item in lock.prompts}
         self._read: dict[str, pl.DataFrame] = {}
 
-    def complete(
-        self, here: Environment, progress: Callable[[str, int, int], None]
-    ) -> dict[str, Any]:
-        records, stored = self.records, self.records.stored_rows()
-        if records.missing() and stored and (changed := records.changed_since(here)):
-            if (gap := self._distance(max(records.progress.chunks))) > self.spec.tolerance:
-                raise RunFailed(
-                    f"{records.measurement}: this run differs by {gap:.3g} from what was stored "
-                    f"with other {', '.join(changed)}, so it stopped. Resume where it began"
-                )
-            records.note_recheck(changed, gap)
-        for chunk in records.missing():
-            records.write_chunk(chunk, self._values(chunk), None)
-            progress(
-                records.measurement, stored := stored + len(self.table.span(chunk)), self.table.rows
-            )
-        records.seal()
-        return {"rows": self.table.rows, "self_check": None}
+    def stored_distance(self) -> float:
+        return self._distance(max(self.records.progress.chunks))
+
+    def pieces(self, chunk: int, first: bool) -> list[Piece]:
+        return [self.records.rows_piece(chunk, self._values(chunk))]
 
     def replay(self, seed: int, rows: int) -> dict[str, Any]:
         """Enough whole chunks for that many rows."""

@@ -1,64 +1,51 @@
 """Running and replaying the measurements that hold a PyTorch network against a law."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from lawful_prereg.endpoints.circuit_trace import read_outputs
 from lawful_prereg.endpoints.derived import part_name
-from lawful_prereg.engine.runner import choose_device
-from lawful_prereg.errors import Refused, RunFailed
+from lawful_prereg.errors import Refused
 from lawful_prereg.measure import kind_module
 from lawful_prereg.measure.law_job import TOLERANCE, LawJob, distance, require_plain
 from lawful_prereg.seal.history import History
-from lawful_prereg.spec.ledger import Environment
 from lawful_prereg.spec.lock import Lock
 from lawful_prereg.stats.stream import Stream
+from lawful_prereg.store.records import Piece
+from lawful_prereg.workflow.task import Task
 
 
-def law_job(history: History, lock: Lock, measurement: str, device: str | None) -> LawJob:
-    """This executes the study's pinned code."""
-    kind = lock.measurement(measurement).kind
-    job: LawJob = kind_module(kind).Job(history, lock, measurement, choose_device(device))
-    return job
+class LawRun(Task):
+    tolerance = TOLERANCE
 
+    def __init__(self, history: History, lock: Lock, measurement: str, device: str) -> None:
+        """This executes the study's pinned code."""
+        module = kind_module(lock.measurement(measurement).kind)
+        self.job: LawJob = module.Job(history, lock, measurement, device)
+        self.records = self.job.records
 
-def complete(
-    job: LawJob, here: Environment, progress: Callable[[str, int, int], None]
-) -> dict[str, Any]:
-    """One measurement, from wherever it had got to. This run's first chunk is also computed on
-    the plain path."""
-    records, gap = job.records, None
-    if records.progress.files and records.missing():
-        _recheck(job, here)
-    job.prepare()
-    for chunk in records.missing():
-        outputs, checked = job.outputs(job.rig, chunk), None
-        if gap is None:
-            plain = job.outputs(job.rig.plain, chunk)
-            checked = gap = require_plain(records.measurement, outputs, plain)
-        records.write_arrays(part_name(chunk), outputs, chunk, checked)
-        progress(records.measurement, records.stored_rows(), records.table.rows)
-    records.seal()
-    return {"rows": records.table.rows, "self_check": gap, "refusal": job.derived.search.refusal}
+    def stored_distance(self) -> float:
+        if chunks := self.records.progress.chunks:
+            return _chunk_distance(self.job, max(chunks))
+        return self.job.prepared_distance(Stream(self.job.lock.protocol.seed, "recheck"), 2)
 
+    def prepare(self) -> None:
+        self.job.prepare()
 
-def _recheck(job: LawJob, here: Environment) -> None:
-    """Outputs from another device or other libraries join these only if they agree."""
-    records = job.records
-    if changed := records.changed_since(here):
-        if records.progress.chunks:
-            gap = _chunk_distance(job, max(records.progress.chunks))
-        else:
-            gap = job.prepared_distance(Stream(job.lock.protocol.seed, "recheck"), 2)
-        if gap > TOLERANCE:
-            raise RunFailed(
-                f"{records.measurement}: this run differs by {gap:.3g} from what was stored with "
-                f"other {', '.join(changed)}, so it stored nothing more. Resume where it began"
+    def pieces(self, chunk: int, first: bool) -> list[Piece]:
+        job, gap = self.job, None
+        outputs = job.outputs(job.rig, chunk)
+        if first:
+            gap = require_plain(
+                self.records.measurement, outputs, job.outputs(job.rig.plain, chunk)
             )
-        records.note_recheck(changed, gap)
+        piece = self.records.arrays_piece(part_name(chunk), outputs)
+        return [piece._replace(chunk=chunk, self_check=gap)]
+
+    def finish(self) -> dict[str, Any]:
+        return {"refusal": self.job.derived.search.refusal}
 
 
 def replay(job: LawJob, seed: int, rows: int) -> dict[str, Any]:

@@ -2,11 +2,12 @@
 
 import secrets
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from lawful_prereg.endpoints.analysis import require_intact
+from lawful_prereg.engine.runner import TOLERANCE, Engine, choose_device
 from lawful_prereg.errors import InvalidInput, Refused, show
 from lawful_prereg.measure.pinned_code import running_pinned_code
 from lawful_prereg.plan.folders import local_folder, locate
@@ -18,10 +19,8 @@ from lawful_prereg.spec.lock import Lock, PinnedModel, Table, unpack
 from lawful_prereg.stats.stream import Stream
 from lawful_prereg.store.records import FITTED, Records
 from lawful_prereg.workflow.code_runs import CodeRun
-from lawful_prereg.workflow.running import enough_memory, job_for, load_engine
-
-if TYPE_CHECKING:
-    from lawful_prereg.engine.runner import Engine
+from lawful_prereg.workflow.engine_runs import job_for, load_engine
+from lawful_prereg.workflow.running import enough_memory
 
 
 def replay(
@@ -45,8 +44,6 @@ def replay(
             f"replaying {paths.study} executes its author's Python with your rights. Read "
             f"{', '.join(code)}, then give --trust-code"
         )
-    from lawful_prereg.engine.runner import choose_device
-
     device = choose_device(device)
     seed = secrets.randbelow(10**9) if seed is None else seed
     replayed: dict[str, Any] = {}
@@ -90,7 +87,7 @@ def replay(
                 else:
                     from lawful_prereg.workflow import law_runs
 
-                    job = law_runs.law_job(history, lock, name, device)
+                    job = law_runs.LawRun(history, lock, name, device).job
                     replayed[folder] = law_runs.replay(job, seed, rows)
     return {"study": paths.study, "seed": seed, "replayed": replayed, "unverified": unverified}
 
@@ -128,10 +125,8 @@ def _verified(paths: StudyPaths, lock: Lock, pinned: PinnedModel, given: Path | 
 
 
 def _recompute(
-    engine: "Engine", lock: Lock, records: Records, seed: int, rows: int
+    engine: Engine, lock: Lock, records: Records, seed: int, rows: int
 ) -> dict[str, Any]:
-    from lawful_prereg.engine.runner import TOLERANCE
-
     paths, table = records.history.paths, records.table
     job, folder = (
         job_for(lock, records.measurement, paths.root),

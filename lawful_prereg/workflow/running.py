@@ -1,33 +1,27 @@
 """`run`: execute or resume a study that has passed the gate, and seal its records."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from lawful_prereg.audit.exposure import exposure, neighbours
-from lawful_prereg.errors import RunFailed
-from lawful_prereg.measure import kind_module
+from lawful_prereg.errors import Refused, RunFailed
 from lawful_prereg.measure.pinned_code import running_pinned_code
 from lawful_prereg.plan.folders import locate
 from lawful_prereg.seal.gate import Frozen, pass_gate
+from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import StudyPaths
 from lawful_prereg.seal.writer import writing
-from lawful_prereg.spec.ledger import Environment, Start
-from lawful_prereg.spec.lock import Lock, PinnedModel
-from lawful_prereg.stats.stream import Stream
-from lawful_prereg.store.records import FITTED, Records
+from lawful_prereg.spec.ledger import Start
+from lawful_prereg.store.records import Records
 from lawful_prereg.workflow.code_runs import CodeRun
+from lawful_prereg.workflow.crew import Crew, assembled
 from lawful_prereg.workflow.environment import environment
+from lawful_prereg.workflow.task import OnProgress, Task, follow, lead
 
 if TYPE_CHECKING:
     from lawful_prereg.engine.runner import Engine
-    from lawful_prereg.measure.job import BaseJob
-
-OnProgress = Callable[[str, int, int], None]
-"""Gets a measurement, its rows stored and its rows planned: once the model is loaded, and after
-each chunk."""
 
 
 def run(paths: StudyPaths, device: str | None, progress: OnProgress | None) -> dict[str, Any]:
@@ -40,15 +34,15 @@ def run(paths: StudyPaths, device: str | None, progress: OnProgress | None) -> d
     if lock.protocol.models:  # So that each is loaded once.
         due.sort(key=lambda name: lock.tables[name].model or "~")
     ran: dict[str, Any] = {}
-    if due or history.ledger.torn or history.uncommitted()[0]:
-        with writing(history), running_pinned_code(lock, paths.root), enough_memory():
-            ran = _execute(frozen, due, device, progress or (lambda *_: None)) if due else {}
-    return {
-        "study": paths.study,
-        "ran": ran,
-        "to_attach": history.unsealed(),
-        "head": history.ledger.head,
-    }
+    with assembled() as crew:
+        if len({*crew.polled(history.ledger.head)}) > 1:
+            raise Refused("the ranks read different ledgers; they need one shared file system")
+        if due or history.ledger.torn or history.uncommitted()[0]:
+            writer = writing(history) if crew.leads else nullcontext()
+            with writer, running_pinned_code(lock, paths.root), enough_memory():
+                ran = _execute(frozen, due, device, crew, progress) if due else {}
+        done = {"ran": ran, "to_attach": history.unsealed(), "head": history.ledger.head}
+        return {"study": paths.study, "rank": crew.rank} | dict(crew.told(done))
 
 
 @contextmanager
@@ -56,67 +50,64 @@ def enough_memory() -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        text = str(error).lower()
-        if (
-            isinstance(error, RuntimeError)
-            and "out of memory" not in text
-            and "allocate" not in text
-        ):
+        lacking = any(words in str(error).lower() for words in ("out of memory", "allocate"))
+        if isinstance(error, RuntimeError) and not lacking:
             raise
         raise RunFailed(
             "there is too little memory for this model. Everything committed is kept. Free some, "
-            "use a larger device, or amend the study to bfloat16"
+            "spread it over several GPUs with `--device auto`, or amend the study to bfloat16"
         ) from error
 
 
-def load_engine(model: PinnedModel, folder: Path, device: str) -> "Engine":
-    from lawful_prereg.engine.model import LanguageModel
-    from lawful_prereg.engine.runner import Engine
+class _Tasks:
+    """Makes each table's task, with one model in memory at a time."""
 
-    return Engine(LanguageModel.load(folder, model.dtype, model.attention, device), model.path)
+    def __init__(self, frozen: Frozen, device: str) -> None:
+        self.frozen, self.device = frozen, device
+        self._engines: dict[str, Engine] = {}
 
+    def make(self, history: History, name: str) -> Task:
+        from lawful_prereg.workflow.engine_runs import EngineRun, load_engine
 
-def job_for(lock: Lock, measurement: str, root: Path) -> "BaseJob":
-    kind = lock.measurement(measurement).kind
-    job: BaseJob = kind_module(kind).Job(lock, measurement, root)
-    return job
+        records, lock, folders = Records(history, name), history.lock, self.frozen.folders
+        if records.table.provenance == "code":
+            self._engines.clear()
+            return CodeRun(records, lock, folders.get(records.table.model or ""), self.device)
+        if not (model := records.table.model):
+            from lawful_prereg.workflow.law_runs import LawRun
+
+            return LawRun(history, lock, name, self.device)
+        if model not in self._engines:
+            self._engines.clear()
+            self._engines[model] = load_engine(lock.models[model], folders[model], self.device)
+        return EngineRun(self._engines[model], records)
 
 
 def _execute(
-    frozen: Frozen, due: list[str], device: str | None, progress: OnProgress
+    frozen: Frozen, due: list[str], device: str | None, crew: Crew, progress: OnProgress | None
 ) -> dict[str, Any]:
     from lawful_prereg.engine.runner import choose_device, describe_device
     from lawful_prereg.measure.lenses import Lenses
 
-    history, lock, device = frozen.history, frozen.history.lock, choose_device(device)
-    for name in (name for name, lens in lock.lenses.items() if lens.hub):
-        for fit in range(lock.lenses[name].fits):  # Checked before any weights are loaded.
-            Lenses(lock, history.paths.root).path(f"{name}/{fit}")
-    engines: dict[str, Engine] = {}
-
-    def prepared(name: str) -> Callable[[Environment, OnProgress], dict[str, Any]]:
-        records, model = Records(history, name), lock.tables[name].model
-        if records.table.provenance == "code":
-            engines.clear()
-            return CodeRun(records, lock, frozen.folders.get(model or ""), device).complete
-        if not model:
-            from lawful_prereg.workflow import law_runs
-
-            return functools.partial(
-                law_runs.complete, law_runs.law_job(history, lock, name, device)
-            )
-        if model not in engines:
-            engines.clear()
-            engines[model] = load_engine(lock.models[model], frozen.folders[model], device)
-        return _Run(engines[model], records).complete
-
-    ready = {due[0]: prepared(due[0])}  # A model that cannot be loaded leaves no start behind.
+    history, lock, tasks = (
+        frozen.history,
+        frozen.history.lock,
+        _Tasks(frozen, choose_device(device)),
+    )
+    Lenses(lock, history.paths.root).require_frozen()
+    here = environment(model=True) | describe_device(tasks.device)
+    ready = {due[0]: tasks.make(history, due[0])}  # A model that will not load leaves no start.
+    if unlike := {key for theirs in crew.polled(here) for key in here if theirs[key] != here[key]}:
+        raise RunFailed(f"the ranks differ in their {', '.join(sorted(unlike))}; make them alike")
+    if not crew.leads:
+        ready.clear()
+        for name in due:
+            follow(lambda name=name: tasks.make(History(history.paths), name), crew)  # type: ignore[misc]
+        return {}
+    progress = progress or (lambda *_: None)
     for name in due:
         progress(name, Records(history, name).stored_rows(), lock.tables[name].rows)
-    here, others = (
-        environment(model=True) | describe_device(device),
-        neighbours(history.paths, lock),
-    )
+    others = neighbours(history.paths, lock)
     history.commit(
         Start(
             version=lock.version,
@@ -125,73 +116,7 @@ def _execute(
             others={other.study: other.head for other in others},
         )
     )
-    return {name: (ready.pop(name, None) or prepared(name))(here, progress) for name in due}
-
-
-class _Run:
-    """One measurement, from wherever it had got to."""
-
-    def __init__(self, engine: "Engine", records: Records) -> None:
-        from lawful_prereg.engine.runner import TOLERANCE
-
-        lock = records.history.lock
-        self.engine, self.records, self.table = engine, records, records.table
-        self.job = job_for(lock, records.measurement, records.history.paths.root)
-        self.tolerance = TOLERANCE[lock.models[self.table.model or ""].dtype]
-        self.stream = Stream(lock.protocol.seed, "self-check", records.measurement)
-
-    def complete(self, here: Environment, progress: OnProgress) -> dict[str, Any]:
-        records, job, missing = self.records, self.job, self.records.missing()
-        arrays = records.read_arrays(FITTED) or job.fit(self.engine)
-        records.write_arrays(FITTED, arrays)
-        job.use(arrays)
-        if missing and records.progress.chunks:
-            self._recheck(here)
-        checks, gaps, stored = self._rows_to_check(missing), [], records.stored_rows()
-        for chunk in missing:
-            span, gap = self.table.span(chunk), None
-            values, files = job.chunk(self.engine, chunk)
-            records.require_usable(chunk, values)
-            if rows := checks.get(chunk):
-                claimed = {n: v[[row - span.start for row in rows]] for n, v in values.items()}
-                gaps.append(gap := self._agree(self.engine.plain, rows, claimed, "the plain path"))
-            for name, arrays in files.items():
-                records.write_arrays(name, arrays)
-            records.write_chunk(chunk, values, gap)
-            progress(records.measurement, stored := stored + len(span), self.table.rows)
-        for name, arrays in job.finish(records.read_arrays):
-            records.write_arrays(name, arrays)
-        records.seal()
-        return {"rows": self.table.rows, "self_check": max(gaps, default=None)}
-
-    def _rows_to_check(self, chunks: list[int]) -> dict[int, list[int]]:
-        """A seeded row of this run's first chunk, before anything is stored, one of any chunk, and
-        one of the longest prompt."""
-        if not chunks:
-            return {}
-        spans = [self.table.span(chunk) for chunk in (chunks[0], self._pick(chunks))]
-        checks: dict[int, list[int]] = {}
-        for row in sorted({self._pick(self.job.telling(s)) for s in (*spans, self.job.longest())}):
-            checks.setdefault(self.table.chunk_of(row), []).append(row)
-        return checks
-
-    def _pick(self, choices: Sequence[int]) -> int:
-        return choices[int(self.stream.uniform(1)[0] * len(choices))]
-
-    def _recheck(self, here: Environment) -> None:
-        """Rows from another device or other libraries join these only if they agree."""
-        if changed := self.records.changed_since(here):
-            span = self.table.span(max(self.records.progress.chunks))
-            rows = sorted({self._pick(self.job.telling(span)) for _ in range(8)})
-            where = f"the rows stored with other {', '.join(changed)}"
-            gap = self._agree(self.engine, rows, self.records.values_at(rows), where)
-            self.records.note_recheck(changed, gap)
-
-    def _agree(self, engine: "Engine", rows: list[int], claimed: Any, other: str) -> float:
-        if (gap := self.job.disagreement(engine, rows, claimed)) > self.tolerance:
-            raise RunFailed(
-                f"{self.records.measurement}: this run differs from {other} by {gap:.3g}, beyond "
-                f"the tolerance of {self.tolerance:g}, so it stored nothing more. Resume where it "
-                "began, or amend the study to float32; if that is what it has, please report this"
-            )
-        return gap
+    return {
+        name: lead(ready.pop(name, None) or tasks.make(history, name), crew, here, progress)
+        for name in due
+    }

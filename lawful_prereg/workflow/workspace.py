@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from lawful_prereg.report.notebook import Results
     from lawful_prereg.spec.protocol import Protocol
     from lawful_prereg.workflow.drafting import Manifest
-    from lawful_prereg.workflow.running import OnProgress
+    from lawful_prereg.workflow.task import OnProgress
 
 PathLike = str | os.PathLike[str]
 Json = dict[str, Any]

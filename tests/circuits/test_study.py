@@ -99,7 +99,7 @@ def test_an_interrupted_run_resumes_to_the_same_bytes(workspace, planted, monkey
     monkeypatch.setattr(circuit, "_SETS_PER_FILE", 4)
     finish(workspace, planted("whole"))
     workspace.freeze(planted())
-    write, written = Records.write_arrays, []
+    write, written = Records.commit, []
 
     def dying(*given, **options):
         if len(written) == files:
@@ -107,7 +107,7 @@ def test_an_interrupted_run_resumes_to_the_same_bytes(workspace, planted, monkey
         written.append(write(*given, **options))
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Records, "write_arrays", dying)
+        patch.setattr(Records, "commit", dying)
         workspace.run("study")
     workspace.run("study")
     assert stored(workspace, "study") == stored(workspace, "whole")

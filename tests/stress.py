@@ -1,0 +1,135 @@
+"""python tests/stress.py MODEL FOLDER KILLS: take studies from draft to audit through crashes.
+
+Every command runs in a forked child, and so does every check, since a process that has used its
+thread pools cannot fork safely. A child is killed at a random call in the package's writing
+code, or meets a limit on the size of files, which fails a write part-way as a full disk does.
+"""
+
+import os
+import random
+import resource
+import signal
+import sys
+import traceback
+from functools import partial
+from pathlib import Path
+
+import transformers
+from studies import RANKED, STEER, edit_json, steering_study, write_csv
+
+from lawful_prereg import LawfulError, RunFailed, Workspace
+from lawful_prereg.measure import planning, steer  # noqa: F401
+from lawful_prereg.plan import inspect_model, recipes  # noqa: F401
+from lawful_prereg.seal import writer
+from lawful_prereg.seal.canonical import digest_file
+from lawful_prereg.seal.history import History
+from lawful_prereg.seal.layout import StudyPaths
+from lawful_prereg.workflow import analyzing, engine_runs, freezing, running, tables  # noqa: F401
+
+TABLE = {
+    "id": "d",
+    "kind": "table",
+    "columns": {"u": "string", "v": "number"},
+    "keys": {"u": ["a"]},
+}
+WRITING = ("seal/layout.py", "seal/ledger.py", "seal/writer.py")
+FULL = 9
+
+
+def in_child(work):
+    """The child's exit code, negative for a signal."""
+    if child := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    try:
+        os._exit(work() or 0)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+
+
+def killed(work, moment):
+    """At the so-manieth call of a built-in, such as a write or a rename, once it is the writer."""
+    calls = []
+
+    def count(frame, event, _called):
+        if event == "c_call":
+            calls.extend([None] * frame.f_code.co_filename.endswith(WRITING))
+            if len(calls) >= moment:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    def watched(paths, exclusive=writer.exclusive):
+        sys.setprofile(count)
+        return exclusive(paths)
+
+    writer.exclusive = analyzing.exclusive = watched
+    work()
+
+
+def starved(work, size):
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+    try:
+        work()
+    except RunFailed:
+        return FULL
+
+
+def committed(root):
+    """Reading the history checks the chain, and needs no thread."""
+    if not (root / "protocols/s.frozen").exists():
+        return {}
+    found = History(StudyPaths(root, "s")).committed()
+    assert all(digest_file(path) == digest for path, digest in found.items())
+    return {path.relative_to(root): digest for path, digest in found.items()}
+
+
+def commands(workspace):
+    def once(work, said):
+        """A command that was killed after its commit refuses to be done again."""
+        try:
+            work()
+        except LawfulError as error:
+            if said not in str(error):
+                raise
+
+    def amend():
+        edit_json(workspace.root / "protocols/s.json", lambda draft: draft.update(title="Amended"))
+        return lambda: once(lambda: workspace.amend("s", "a title"), "as it was frozen")
+
+    file = write_csv(workspace.root / "d.csv", [{"u": "a", "v": 1}])
+    yield "freeze", lambda: workspace.freeze("s")
+    yield "attach", lambda: once(lambda: workspace.attach("s", "d", file), "only once")
+    yield "amend", amend()
+    yield "run", lambda: workspace.run("s", device="cpu")
+    yield "analyze", lambda: workspace.analyze("s")
+
+
+def main(model, folder, wanted):
+    planning.CHUNK_TOKENS, rng, kills, unbroken = 320, random.Random(0), 0, None
+    assert transformers.LlamaForCausalLM and transformers.PreTrainedTokenizerFast
+    for number in range(wanted):
+        workspace = Workspace.init(Path(folder, str(number)))
+        steering_study(workspace, model, measurements=[STEER, TABLE], endpoints=[RANKED])
+        for verb, work in commands(workspace):
+            for attempt in range(12 if unbroken else 0):
+                before = committed(workspace.root)
+                moment, size = rng.randint(2, 20 + 4 * attempt), rng.randint(100, 900)
+                code = in_child(
+                    partial(killed, work, moment) if attempt else partial(starved, work, size)
+                )
+                assert code in (0, FULL, -signal.SIGKILL), (verb, code)
+                assert before.items() <= committed(workspace.root).items()
+                print(verb, {0: "done", FULL: "full"}.get(code, "killed"), flush=True)
+                kills += code < 0
+                if code == 0:
+                    break
+            assert in_child(lambda work=work: work() and 0) == 0, verb
+        assert in_child(lambda w=workspace: w.audit("s")["exit_code"]) == 0
+        unbroken = unbroken or committed(workspace.root)
+        assert committed(workspace.root) == unbroken
+        if kills >= wanted:
+            return
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], sys.argv[2], int(sys.argv[3]))

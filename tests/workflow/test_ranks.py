@@ -1,0 +1,94 @@
+"""Two torchrun nodes on loopback."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+from studies import SCORE, STEER, steering_study
+
+from lawful_prereg import Workspace
+from lawful_prereg.measure import planning
+from lawful_prereg.seal.history import History
+from lawful_prereg.seal.layout import StudyPaths
+
+CODE = """
+import os, pathlib, signal
+
+def measure(call):
+    fuse = pathlib.Path(call.arguments["fuse"])
+    if os.environ.get("RANK") == "1" and call.rows["n"][0] == 3 and fuse.exists():
+        fuse.unlink()
+        os.kill(os.getpid(), signal.SIGKILL)
+    return {"rank": [int(os.environ.get("RANK", 0))]}
+"""
+
+
+def two_nodes(workspace):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    options = f"--nnodes 2 --master-addr 127.0.0.1 --local-addr 127.0.0.1 --master-port {port}"
+    command = [sys.executable, "-m", "torch.distributed.run", *options.split()]
+    environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    nodes = [
+        subprocess.Popen(
+            [*command, "--node-rank", node, "-m", "lawful_prereg", "run", "s", "--device", "cpu"],
+            cwd=workspace.root,
+            env=environment,
+        )
+        for node in "01"
+    ]
+    try:
+        return [node.wait(240) for node in nodes]
+    finally:
+        for node in nodes:
+            node.terminate()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="torchrun's nodes need a POSIX system")
+def test_the_records_are_one_process_s_though_a_worker_is_killed(
+    workspace, model, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(planning, "CHUNK_TOKENS", 320)
+    (workspace.root / "own.py").write_text(CODE)
+    (workspace.root / "corpus.txt").write_text(
+        "the cup felt hot here\na coin a tile a gear\nthe ice the snow\n"
+    )
+    fit = {"id": "j", "kind": "fit_lens", "layers": "middle", "target": -1, "records": 3, "skip": 1}
+    own = {"id": "own", "kind": "python", "file": "own.py", "chunk": 1, "keys": {"n": [*range(6)]}}
+    own |= {
+        "columns": {"n": "integer", "rank": "integer"},
+        "arguments": {"fuse": str(tmp_path / "fuse")},
+    }
+    read = {
+        "id": "top",
+        "kind": "readout",
+        "read": "top",
+        "layers": "middle",
+        "lenses": ["j"],
+        "position": "all",
+    }
+    measurements = [STEER, fit | {"corpus": {"path": "corpus.txt"}}, own, read, SCORE]
+    workspace.freeze(steering_study(workspace, model, measurements=measurements))
+    alone = Workspace(shutil.copytree(workspace.root, tmp_path / "alone"))
+    alone.run("s", device="cpu")
+
+    (tmp_path / "fuse").touch()
+    assert 0 not in two_nodes(workspace)
+    assert not (tmp_path / "fuse").exists()
+    resumed = Workspace(shutil.copytree(workspace.root, tmp_path / "resumed"))
+    assert two_nodes(workspace) == [0, 0]
+    resumed.run("s", device="cpu")
+    assert workspace.rows("s", "own")["rank"].to_list() == [0, 1, 0, 0, 1, 0]
+
+    def digests(of):
+        committed = History(StudyPaths(of.root, "s")).committed().items()
+        return {path.relative_to(of.root): d for path, d in committed if "own" not in path.parts}
+
+    assert digests(workspace) == digests(resumed) == digests(alone)
+    assert workspace.audit("s")["exit_code"] == 0

@@ -22,6 +22,11 @@ from lawful_prereg import Workspace
 SHIPPED = Path(__file__).parents[1] / "manifests"
 NAMES = ["Mary", "John", "Tom"]
 THINGS = ["copper", "glass", "rubber", "steel", "paper", "stone", "wood", "silver"]
+INSTRUCTIONS = (
+    "You write stories for children. Keep to plain words and short sentences, name the place and "
+    "the time of day, give the hero one friend and one difficulty, and end happily. Never explain "
+    "the moral, and write at least three paragraphs. "
+)
 Case = tuple[float, pl.DataFrame, dict[str, Any], Any]
 """Our seconds and rows, the peers' job, and our values for its rows."""
 
@@ -158,6 +163,10 @@ JOBS = {
         lambda s: generation(
             s, "Tell a long story of how {name} found some {thing}.", [-20, 20], "chat"
         ),
+    ),
+    "generate-long": (
+        2,
+        lambda s: generation(s, INSTRUCTIONS + "How did {name} find {thing}?", [-20, 20], "chat"),
     ),
     "generate-unshared": (
         1,

@@ -6,6 +6,7 @@ step is a whole forward pass.
 """
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from lawful_prereg.engine.answers import forced
 from lawful_prereg.engine.architecture import windows
+from lawful_prereg.engine.linear import packed
 from lawful_prereg.engine.model import LanguageModel
 from lawful_prereg.engine.request import Edit, Point, Slabs, Tokens, edited
 from lawful_prereg.engine.runner import Engine
@@ -20,6 +22,7 @@ from lawful_prereg.engine.shared import TreePass, attending, frozen_attention
 from lawful_prereg.engine.sites import visiting
 from lawful_prereg.engine.tree import Tree
 from lawful_prereg.errors import RunFailed
+from lawful_prereg.stats.arrays import keep_heap
 
 Start = tuple[Tokens, tuple[Edit, ...]]
 
@@ -28,11 +31,14 @@ def generate(
     engine: Engine, starts: Sequence[Start], vectors: Tensor, most: int, ends: set[int]
 ) -> list[Tokens]:
     """Up to `most` tokens after each prompt, ending with the first that is in `ends`."""
+    keep_heap()
     distinct = list(dict.fromkeys(starts))
     made: list[list[int]] = [[] for _ in distinct]
     live = list(range(len(distinct)))
-    with torch.no_grad():
+    with torch.no_grad(), ExitStack() as stack:
         steps = _Cached(engine, distinct, vectors, most) if engine.path == "shared" else None
+        if steps and most > 4:
+            stack.enter_context(packed(engine.model.network, len(distinct)))
         for _ in range(most):
             if steps:
                 slabs = engine.model.slabs(steps.states([made[i][-1:] for i in live], live))
@@ -52,9 +58,8 @@ def generate(
 
 def _likeliest(slabs: Slabs) -> list[int]:
     """The lowest id among equals."""
-    peaks, tokens = zip(
-        *((s.amax(dim=1), first + s.argmax(dim=1)) for first, s in slabs), strict=True
-    )
+    found = [(first, *logits.max(dim=1)) for first, logits in slabs]
+    peaks, tokens = [peak for _, peak, _ in found], [first + at for first, _, at in found]
     if not (heights := torch.stack(peaks)).isfinite().all():
         raise RunFailed("the model's logits are not finite; amend its dtype to bfloat16 or float32")
     return list(torch.stack(tokens).gather(0, heights.argmax(dim=0)[None])[0].tolist())

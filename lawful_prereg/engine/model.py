@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import transformers
 from accelerate.hooks import remove_hook_from_module
 from torch import Tensor, nn
 
+from lawful_prereg.engine.linear import linear, speed_up
 from lawful_prereg.engine.request import Slabs
 from lawful_prereg.engine.vocabulary import Vocabulary
 from lawful_prereg.errors import InvalidInput, show
@@ -28,8 +28,10 @@ class _Enough(Exception):
 
 
 class LanguageModel:
-    def __init__(self, network: Any, folder: Path | None = None) -> None:
-        self.folder = folder
+    vocabulary: Vocabulary
+    """Of a model that was loaded from a folder."""
+
+    def __init__(self, network: Any) -> None:
         self.network = network.eval().requires_grad_(False)
         self.config = network.config.get_text_config()
         self.stack = network.get_decoder()
@@ -69,12 +71,11 @@ class LanguageModel:
             raise InvalidInput(f"the model's files lack the weights {show(missing, 200)}")
         if any(parameter.is_meta for parameter in network.parameters()):
             raise MemoryError  # Some weights were left on the disk, or in the host's memory.
-        return cls(network, folder)
-
-    @cached_property
-    def vocabulary(self) -> Vocabulary:
-        assert self.folder, "the model was not loaded from a folder"
-        return Vocabulary(self.folder, len(self.head.weight))
+        model = cls(network)
+        model.vocabulary = Vocabulary(folder, len(model.head.weight))
+        for block in model.blocks:
+            speed_up(block)
+        return model
 
     def blank_states(self, count: int) -> Tensor:
         return self.head.weight.new_zeros(count, self.config.hidden_size)
@@ -82,9 +83,7 @@ class LanguageModel:
     def unembed(self, normed: Tensor, tokens: slice | list[int]) -> Tensor:
         """The linear map to some tokens' logits, in float32 whatever the model's dtype."""
         bias = None if self.head.bias is None else self.head.bias[tokens].float()
-        return nn.functional.linear(
-            normed.to(self.device, torch.float32), self.head.weight[tokens].float(), bias
-        )
+        return linear(normed.to(self.device, torch.float32), self.head.weight[tokens].float(), bias)
 
     def finish(self, logits: Tensor) -> Tensor:
         """The scale and soft cap that the model puts on its logits."""

@@ -98,9 +98,7 @@ class History:
 
     @property
     def last_result(self) -> events.Entry:
-        """The latest entry that can bear on results: a freeze, amendment, seal or attachment."""
-        kinds = events.Locking | events.Seal | events.Attach
-        return next(e for e in reversed(self.ledger.entries) if isinstance(e.body, kinds))
+        return self.ledger.last_result
 
     def exposed_by(self) -> set[str]:
         """The studies that had run some of these prompts, at any start."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from lawful_prereg.errors import InvalidInput, Refused
 from lawful_prereg.seal.canonical import digest_json, loads
 from lawful_prereg.spec.base import parse
-from lawful_prereg.spec.ledger import Entry, Event
+from lawful_prereg.spec.ledger import Attach, Entry, Event, Locking, Seal
 
 RESTORE = "restore it from version control or a backup"
 
@@ -48,6 +48,13 @@ class Ledger:
     @property
     def head(self) -> str:
         return self.entries[-1].digest
+
+    @property
+    def last_result(self) -> Entry:
+        """The latest entry that can bear on results: a freeze, amendment, seal or attachment."""
+        return next(
+            e for e in reversed(self.entries) if isinstance(e.body, Locking | Seal | Attach)
+        )
 
     def find(self, digest: str) -> Entry | None:
         return next((entry for entry in self.entries if entry.digest == digest), None)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 from lawful_prereg.errors import InvalidInput
@@ -11,10 +11,10 @@ from lawful_prereg.seal.canonical import (
     digest_bytes,
     digest_file,
     digest_json,
-    read_json,
     read_text,
 )
 from lawful_prereg.seal.layout import StudyPaths, inside
+from lawful_prereg.seal.sources import source_content
 from lawful_prereg.spec.lock import Lock, ModelFile, PinnedModel, Source
 
 MODEL_FILES = (
@@ -33,25 +33,11 @@ MODEL_FILES = (
 )
 """All that loading a model and its tokenizer can read."""
 _CHANGES_STORED = 1000
-ELSEWHERE = "<elsewhere>/"
 
 
 def read_source(paths: StudyPaths, name: str) -> Source:
-    """A draft file as it is frozen. A model folder outside the workspace keeps only its last
-    name: its digests identify it, and a lock must not publish the author's folders."""
-    content = read_json(inside(paths.root, name), name)
-    fields = content if isinstance(content, dict) else {}
-    named = fields["models"].values() if isinstance(fields.get("models"), dict) else ()
-    for model in (fields.get("model"), *named):
-        if isinstance(model, dict) and isinstance(model.get("id"), str):
-            model["id"] = public_model_id(model["id"])
+    content = source_content(paths, name)
     return Source(digest=digest_json(content), content=content)
-
-
-def public_model_id(model_id: str) -> str:
-    path = PureWindowsPath(model_id)  # It splits at both kinds of slash.
-    outside = path.anchor or model_id.startswith("~") or ".." in path.parts
-    return ELSEWHERE + path.name if outside else model_id
 
 
 def draft_changes(paths: StudyPaths, lock: Lock) -> Iterator[str]:

@@ -17,6 +17,7 @@ NAME = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,99}$"
 Name = Annotated[str, Field(pattern=NAME)]
 """Safe as a file name on every system."""
 Text = Annotated[str, Field(min_length=1)]
+Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
 Scalar = bool | int | float | str
 Labels = dict[Text, Scalar | None]
 

@@ -4,8 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from lawful_prereg.spec.base import Name, Scalar, Spec
-from lawful_prereg.spec.lock import Digest
+from lawful_prereg.spec.base import Digest, Name, Scalar, Spec
 
 Environment = dict[str, Scalar]
 FileName = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9.-]*$")]

@@ -4,11 +4,11 @@ packages need to know no kind of measurement."""
 import bisect
 import math
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
-from lawful_prereg.spec.base import Name, Scalar, Spec
+from lawful_prereg.spec.base import Digest, Name, Scalar, Spec
 from lawful_prereg.spec.directions import Direction
 from lawful_prereg.spec.endpoints import EndpointSet
 from lawful_prereg.spec.measurements import ColumnType, Measurement
@@ -17,7 +17,6 @@ from lawful_prereg.spec.protocol import Attention, DesignCheck, Dtype, LeakageCh
 from lawful_prereg.spec.unions import MODEL, readable
 
 RECIPE_RECORDS = 1000
-Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
 TokenIds = str
 """Decimal ids with spaces between them: one line of the lock for each prompt."""
 

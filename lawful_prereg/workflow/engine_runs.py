@@ -52,11 +52,11 @@ class EngineRun(Task):
         return self.job.disagreement(self.engine, rows, self.records.values_at(rows))
 
     def pieces(self, chunk: int, first: bool) -> list[Piece]:
-        """Checked on the plain path: a seeded row of the first chunk, one of any, and one of the
-        longest prompt."""
+        """Checked on the plain path: a seeded row of any chunk, one of the longest prompt, and one
+        of the first chunk if neither lies there."""
         span, (values, files) = self.table.span(chunk), self.job.chunk(self.engine, chunk)
         piece, rows = self.records.rows_piece(chunk, values), {r for r in self.checked if r in span}
-        if chosen := sorted(rows | {self._pick(self.job.telling(span))} if first else rows):
+        if chosen := sorted(rows) or [self._pick(self.job.telling(span))] * first:
             claimed = {n: v[[row - span.start for row in chosen]] for n, v in values.items()}
             if (gap := self.job.disagreement(self.engine.plain, chosen, claimed)) > self.tolerance:
                 raise RunFailed(

@@ -1,4 +1,4 @@
-"""`check`, `freeze` and `amend`."""
+"""`check`, `freeze`, `amend` and `diff`."""
 
 from typing import Any
 
@@ -60,6 +60,17 @@ def amend(paths: StudyPaths, reason: str) -> Json:
         "post_hoc": history.governing is not history.lock,
         "to_run": history.unsealed(),
     }
+
+
+def diff(paths: StudyPaths, version: int | None) -> Json:
+    history = History(paths)
+    if version is None:
+        changes = list(draft_changes(paths, history.lock))
+    elif 2 <= version <= len(history.locks):
+        changes = lock_changes(*history.locks[version - 2 : version])
+    else:
+        raise InvalidInput(f"no amendment made version {version}; the last is {len(history.locks)}")
+    return {"study": paths.study, "version": version or history.lock.version, "changes": changes}
 
 
 def _describe(paths: StudyPaths, plan: Plan) -> Json:

@@ -224,7 +224,7 @@ class Workspace:
     @_verb
     def diff(self, study: str, *, version: int | None = None) -> Json:
         """What differs between the lock and the draft, or what an amendment changed."""
-        from lawful_prereg.workflow.status import diff
+        from lawful_prereg.workflow.freezing import diff
 
         return diff(self._paths(study), version)
 

@@ -105,7 +105,7 @@ def test_a_difference_of_means_taken_at_one_layer_and_ablated_at_all(workspace, 
         model,
         measurements=[
             {"id": "a", "kind": "steer", "cohort": "test", "answers": answers} | edit,
-            {"id": "g", "kind": "generate", "cohort": "test", "max_tokens": 3, "steer": edit},
+            {"id": "g", "kind": "generate", "cohort": "test", "max_tokens": 6, "steer": edit},
         ],
         prompts=PROMPTS,
         layers={"one": {"layers": [1]}, "all": {"window": [0, 100]}},
@@ -135,9 +135,9 @@ def test_a_difference_of_means_taken_at_one_layer_and_ablated_at_all(workspace, 
     assert workspace.rows("s", "a").filter(**chosen)["margin"].item() == pytest.approx(
         wanted, abs=1e-4
     )
-    for _ in range(3):
+    for _ in range(6):
         ids.append(oracle.log_probabilities(network, ids, ablated(len(ids)))[-1].argmax().item())
     assert workspace.rows("s", "g").filter(**chosen)["tokens"].item() == " ".join(
-        map(str, ids[-3:])
+        map(str, ids[-6:])
     )
     assert len(workspace.replay("s", rows=3)["replayed"]) == 2

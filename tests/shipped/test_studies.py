@@ -1,0 +1,85 @@
+"""The committed studies, the templates made from them, and the manual's commands."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from studies import lawful, read_json
+
+from lawful_prereg import InvalidInput, Workspace
+
+ROOT = Path(__file__).parents[2]
+OFFLINE = """
+import sys
+sys.modules.update(dict.fromkeys(["torch", "transformers", "huggingface_hub"]))
+from lawful_prereg.cli import main
+main()
+"""
+
+
+def test_every_committed_study_passes_its_audit_with_no_model():
+    """The audit rebuilds each analysis from the records, and compares it with the stored one."""
+    done = subprocess.run(
+        [sys.executable, "-c", OFFLINE, "audit"], cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count(": clean\n") == len(list(ROOT.glob("protocols/*.frozen"))) > 15
+    assert "no analysis is stored" not in done.stdout
+
+
+def test_the_table_of_studies_gives_the_stored_verdicts():
+    table = dict(
+        re.findall(
+            r"^\| `([\w-]+)` \|[^|]*\| (\w+) \|", (ROOT / "docs/studies.md").read_text(), re.M
+        )
+    )
+    stored = {p.parent.name: read_json(p)["verdict"] for p in ROOT.glob("analysis/*/results.json")}
+    assert table == stored
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    "template", ["look", "ablation", "patching-state", "triplets-network", "doppler"]
+)
+def test_a_template_stands_alone(workspace, template):
+    assert lawful(workspace, "new", template, "mine").exit_code == 0
+    assert workspace.check("mine")["measurements"]
+
+
+def test_new_can_bring_the_earlier_studies_and_overwrites_nothing(workspace):
+    assert workspace.new("steering-screen", "mine", earlier=True)["run_first"] == [
+        "readout-lens",
+        "steering-selection",
+    ]
+    (workspace.root / "protocols/mine.json").write_text("{}")
+    with pytest.raises(InvalidInput, match="exists with other content"):
+        workspace.new("heat", "mine")
+    assert "heat " in lawful(workspace, "new").stdout
+
+
+def blocks(page, language):
+    return re.findall(
+        rf"^```{language}\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.M | re.S
+    )
+
+
+@pytest.mark.hub
+def test_the_tutorial(tmp_path):
+    environment = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    }
+    script = "".join(blocks("tutorial.md", "sh"))
+    subprocess.run(["bash", "-e", "-c", script], cwd=tmp_path, env=environment, check=True)
+    assert Workspace(tmp_path).status("tense")["studies"][0]["confirmatory"]
+    assert (tmp_path / "analysis/tense/report.html").exists()
+
+
+@pytest.mark.hub
+def test_the_python_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(blocks("python.md", "python")[0], names := {})
+    margins = dict(names["rows"].select("prompt.thing", "margin").rows())
+    assert margins["stove"] > margins["snow"]

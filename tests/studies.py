@@ -131,3 +131,19 @@ def lawful(workspace, *arguments):
 
 def snapshot(folder):
     return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
+
+
+WITHOUT_MODELS = """
+import socket, sys
+
+class Absent:
+    def find_spec(self, name, *_):
+        if name in ("torch", "transformers", "huggingface_hub"):
+            raise ModuleNotFoundError(name)
+
+sys.meta_path.insert(0, Absent())
+socket.socket.connect = socket.getaddrinfo = None
+from lawful_prereg.cli import main
+main()
+"""
+"""For `python -c`: the command line, with no model library and no network."""

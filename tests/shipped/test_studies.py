@@ -7,23 +7,17 @@ import sys
 from pathlib import Path
 
 import pytest
-from studies import lawful, read_json
+from studies import WITHOUT_MODELS, lawful, read_json
 
 from lawful_prereg import InvalidInput, Workspace
 
 ROOT = Path(__file__).parents[2]
-OFFLINE = """
-import sys
-sys.modules.update(dict.fromkeys(["torch", "transformers", "huggingface_hub"]))
-from lawful_prereg.cli import main
-main()
-"""
 
 
 def test_every_committed_study_passes_its_audit_with_no_model():
     """The audit rebuilds each analysis from the records, and compares it with the stored one."""
     done = subprocess.run(
-        [sys.executable, "-c", OFFLINE, "audit"], cwd=ROOT, capture_output=True, text=True
+        [sys.executable, "-c", WITHOUT_MODELS, "audit"], cwd=ROOT, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count(": clean\n") == len(list(ROOT.glob("protocols/*.frozen"))) > 15

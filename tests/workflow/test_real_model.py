@@ -7,19 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from studies import read_json
+from studies import WITHOUT_MODELS, read_json
 
 from lawful_prereg import Workspace
 
 pytestmark = pytest.mark.hub
-
-OFFLINE = """
-import socket, sys
-sys.modules.update(dict.fromkeys(["torch", "transformers", "huggingface_hub"]))
-socket.socket.connect = socket.getaddrinfo = None
-from lawful_prereg.cli import main
-main()
-"""
 
 
 def test_the_demo_and_its_analysis_with_no_model(tmp_path):
@@ -38,7 +30,7 @@ def test_the_demo_and_its_analysis_with_no_model(tmp_path):
     for command in (["analyze", "heat"], ["analyze", "heat", "--check"], ["audit"], ["status"]):
         environment = os.environ | {"HF_HOME": str(tmp_path / "empty")}
         subprocess.run(
-            [sys.executable, "-c", OFFLINE, *command], cwd=root, env=environment, check=True
+            [sys.executable, "-c", WITHOUT_MODELS, *command], cwd=root, env=environment, check=True
         )
     assert (root / "analysis/heat/results.json").read_bytes() == stored
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 from lawful_prereg.errors import InvalidInput, hint, show
-from lawful_prereg.measure.planning import Prompt
+from lawful_prereg.measure.planning import Prompt, type_of
 from lawful_prereg.spec.base import MAX_ROWS
 from lawful_prereg.spec.measurements import Donors
 
@@ -21,7 +21,12 @@ def choose_donors(rule: Donors, prompts: list[Prompt], pool: list[Prompt]) -> li
     def of(prompt: Prompt, labels: list[str]) -> tuple[Any, ...]:
         return tuple(prompt.item.labels[label] for label in labels)
 
-    levels = sorted({of(prompt, cycled) for prompt in (*prompts, *pool)})
+    found = {of(prompt, cycled) for prompt in (*prompts, *pool)}
+    if rule.next:
+        type_of(rule.next, [level for (level,) in found])
+        if len(found) < 2:
+            raise InvalidInput(f"next: {rule.next} has one level, so none follows it")
+    levels = sorted(found)
     following = dict(zip(levels, levels[1:] + levels[:1], strict=True))
     alike: dict[tuple[Any, ...], list[Prompt]] = defaultdict(list)
     for donor in pool:

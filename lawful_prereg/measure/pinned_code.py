@@ -56,6 +56,10 @@ class _Pinned(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                 )
         return None
 
+    def forget(self) -> None:
+        for name in self.served:
+            sys.modules.pop(name, None)
+
     def exec_module(self, module: ModuleType) -> None:
         if module.__spec__ and (file := module.__spec__.origin) in self.lock.files:
             self.execute(file, module)
@@ -69,6 +73,8 @@ class _Pinned(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 def load(lock: Lock, root: Path, file: str, name: str) -> Any:
     """A function or class of a pinned file. Its imports work within `running_pinned_code`."""
     finder = next((f for f in sys.meta_path if isinstance(f, _Pinned)), None) or _Pinned(lock, root)
+    if any(PurePosixPath(last).parent != PurePosixPath(file).parent for last in finder.entries[:1]):
+        finder.forget()  # From another folder, the same name can mean another file.
     finder.entries.insert(0, file)
     module = ModuleType(f"lawful_pinned_{lock.files[file][-16:]}")
     sys.modules[module.__name__] = module
@@ -103,7 +109,7 @@ def running_pinned_code(lock: Lock, root: Path) -> Iterator[None]:
         yield
     except LawfulError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if frame.filename.startswith(_PINNED)]
         in_torch = any(frame.name == "_call_impl" for frame in frames)
@@ -117,6 +123,5 @@ def running_pinned_code(lock: Lock, root: Path) -> Iterator[None]:
         ) from error
     finally:
         sys.meta_path.remove(finder)
-        for name in finder.served:
-            sys.modules.pop(name, None)
+        finder.forget()
         sys.modules.update(hidden)

@@ -54,7 +54,14 @@ def plan(spec: Python, planning: Planning) -> Table:
             )
     earlier = {name: planning.pin_rows(*name.split("/", 1)) for name in spec.reads if "/" in name}
     if spec.prompts:
-        fields["design"] = planning.design.with_repeats(*table.design.repeats)
+        if unknown := {*table.levels("donor")} - {item.id for item in planning.items}:
+            raise InvalidInput(
+                f"the key donor holds prompts' ids, and {show(min(map(str, unknown)))} is none; "
+                "rename the key"
+            )
+        design = planning.design.with_repeats(*table.design.repeats)
+        family = table.design.family if spec.family else design.family or table.design.family
+        fields["design"] = design.model_copy(update={"family": family})
     fields["chunks"] = [*range(spec.chunk, table.rows, spec.chunk), table.rows]
     fields |= {"reads": own, "job": {"pins": pins, "earlier": earlier}}
     return table.model_copy(update=fields)

@@ -44,6 +44,8 @@ def declared_table(spec: Declared, first: list[Axis]) -> Table:
             )
     axes = first + [Axis(keys=group, labels=_labels(spec, group)) for group in groups]
     planned = [name for axis in axes for name in (*axis.keys, *axis.labels)]
+    if twice := repeated(planned):
+        raise InvalidInput(f"the key {twice[0]} is also a label, or the prompts' own; rename it")
     if clash := sorted({*planned} - keys.keys() & declared.keys()):
         raise InvalidInput(f"{clash[0]} is both a column and a label")
 

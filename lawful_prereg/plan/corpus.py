@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 def read_corpus(corpus: Corpus, earlier: Earlier) -> tuple[dict[int, str], dict[str, Any]]:
     """The stripped records that are long enough, by number; and the file's pin."""
     if corpus.dataset:
-        path, commit = hub_file(corpus.dataset, corpus.path, corpus.revision, "dataset")
+        revision = earlier.revision(corpus.dataset, corpus.revision)
+        path, commit = hub_file(corpus.dataset, corpus.path, revision, "dataset")
         origin = {"commit": commit, "file": digest_file(path)}
     elif not (path := inside(earlier.paths.root, corpus.path)).is_file():
         raise InvalidInput(f"{corpus.path} is missing")

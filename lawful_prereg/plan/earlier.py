@@ -6,18 +6,32 @@ from lawful_prereg.seal.canonical import digest_file
 from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import StudyPaths, inside
 from lawful_prereg.spec.layers import Selected
-from lawful_prereg.spec.lock import Link
+from lawful_prereg.spec.lock import Link, Lock
 from lawful_prereg.store.records import FITTED
 
 
 class Earlier:
-    def __init__(self, paths: StudyPaths) -> None:
-        self.paths = paths
+    def __init__(self, paths: StudyPaths, previous: Lock | None = None) -> None:
+        self.paths, self.previous = paths, previous
         self.files: dict[str, str] = {}
         self.withheld: list[str] = []
         self.links: list[Link] = []
         self.models: list[tuple[str, list[str]]] = []
         """Each linked study with its model's weights, which must be this study's too."""
+
+    def revision(self, repository: str, revision: str | None) -> str | None:
+        """The commit that the lock before gave a lens or a corpus from the Hub, if it had this one:
+        an amendment follows no moving branch."""
+        if not (lock := self.previous):
+            return revision
+        for name, lens in lock.lenses.items():
+            if lens.hub == repository and lock.protocol.lenses[name].revision == revision:
+                return lens.commit
+        for spec in lock.protocol.measurements:
+            corpus = spec.corpus if spec.kind == "fit_lens" else None
+            if corpus and (corpus.dataset, corpus.revision) == (repository, revision):
+                return str(lock.tables[spec.id].job["corpus"]["commit"])
+        return revision
 
     def pin(self, path: str) -> str:
         if path not in self.files:

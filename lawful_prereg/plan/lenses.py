@@ -44,7 +44,8 @@ def pin_lens(source: LensSource, planner: "Planner") -> PinnedLens:
     def fetch(name: str) -> Path:
         nonlocal commit
         if source.hub:
-            path, commit = hub_file(source.hub, name, commit or source.revision)
+            revision = commit or earlier.revision(source.hub, source.revision)
+            path, commit = hub_file(source.hub, name, revision)
             return path
         if not (path := inside(earlier.paths.root, name)).is_file():
             raise InvalidInput(f"{name} is missing")

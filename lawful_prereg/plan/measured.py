@@ -32,7 +32,7 @@ def resolve_measured(
         return {name: getattr(previous, name) for name in FIELDS}, {}
     protocol, earlier, place = (
         draft.protocol,
-        Earlier(draft.paths),
+        Earlier(draft.paths, previous),
         draft.paths.name(draft.paths.draft),
     )
     measured: dict[str, Any] = {"layers": {}, "models": {}, "tables": {}}
@@ -50,14 +50,17 @@ def resolve_measured(
                 ):
                     spec = protocol.measurement_on(spec.id, model)
                     planner.tables[spec.id] = kind_module(spec.kind).plan(spec, planner)
+                    if protocol.models:
+                        _require_fits_several(spec, planner, model)
 
         def own(name: str, model: str = model) -> str:
             return table_name(name, model) if protocol.models else name
 
         for name, table in planner.tables.items():
-            if protocol.models and table.model:
-                fields = {"part_of": name, "reads": list(map(own, table.reads))}
-                name, table = own(name), table.model_copy(update=fields)
+            if protocol.models:
+                table = table.model_copy(update={"reads": _tables_read(table, planner)})
+                if table.model:
+                    name, table = own(name), table.model_copy(update={"part_of": name})
             measured["tables"][name] = table
         measured["layers"] |= {
             own(name): found for name, found in sorted(planner.layer_sets.items())
@@ -70,8 +73,6 @@ def resolve_measured(
     for study, weights in earlier.models:
         if any(weights != model.weights for model in measured["models"].values()):
             problems.add(f"{place}: {study} was run on other weights, so its results do not apply")
-    if protocol.models and planner.lenses:
-        problems.add(f"{place}: a lens belongs to one model; give each model a study of its own")
     used = {recipe for table in measured["tables"].values() for recipe in table.directions}
     return measured | {
         "directions": [recipes[recipe] for recipe in sorted(used)],
@@ -89,6 +90,28 @@ def _needs_model(spec: Measurement) -> bool:
     if spec.kind == "python":
         return spec.prompts
     return spec.kind not in ("table", "rating") and not isinstance(spec, LawMeasurement)
+
+
+def _require_fits_several(spec: Measurement, planner: Planner, model: str) -> None:
+    """Refuse, and take back the table of, what a study of several models cannot measure."""
+    table, problem = planner.tables[spec.id], None
+    if table.lenses or spec.kind == "fit_lens":
+        problem = "a lens belongs to one model; give each model a study of its own"
+    elif spec.kind == "rating" and any(planner.tables[n].model for n in spec.sets.measurements()):
+        problem = "a rating's sets come from one model; give each model a study of its own"
+    elif not table.model and spec.id in planner.protocol.models[model].overrides.measurements:
+        problem = "it uses no model, so it has one table for all; remove its overrides"
+    if problem:
+        del planner.tables[spec.id]
+        raise InvalidInput(problem)
+
+
+def _tables_read(table: Table, planner: Planner) -> list[str]:
+    """Among several models, a table reads its own model's rows or, if it has none, all models'."""
+    models, names = [table.model] if table.model else sorted(planner.protocol.models), []
+    for read in table.reads:
+        names += [table_name(read, m) for m in models] if planner.tables[read].model else [read]
+    return names
 
 
 def _as_overridden(draft: Draft, model: str) -> Draft:
@@ -176,7 +199,8 @@ def binding(draft: Draft, measured: dict[str, Any], name: str) -> str:
     spec = draft.protocol.measurement_on(table.part_of or name, table.model)
     depends: dict[str, Any] = {"spec": spec.dump(), "table": table.dump()}
     if sources := sorted(spec.sets.measurements()) if spec.kind == "rating" else table.reads:
-        depends["sources"] = [binding(draft, measured, source) for source in sources]
+        planned = (source for source in sources if source in measured["tables"])
+        depends["sources"] = [binding(draft, measured, source) for source in planned]
     if table.provenance != "attached":
         depends["seed"] = draft.protocol.seed
     if table.model:

@@ -47,7 +47,10 @@ class Planner:
         self.items = draft.items
         self.recipes: dict[str, Direction] = {}
         self.lenses: dict[str, PinnedLens] = {}
-        self.synonyms = {t: words for m, _ in draft.prompts for t, words in m.synonyms.items()}
+        self.synonyms: dict[str, list[str]] = {}
+        for term, words in (pair for m, _ in draft.prompts for pair in m.synonyms.items()):
+            known = self.synonyms.get(term, [])
+            self.synonyms[term] = known + [word for word in words if word not in known]
         self.tokens: dict[str, Any] = {}
         """What answers, concept words and markers became, for `check` to show."""
 

@@ -85,6 +85,12 @@ def _resolve(planner: "Planner", recipe: Direction, layers: list[int], site: str
             return _tensor(planner, recipe.path, recipe.tensor, layers)
         case directions.SealedDirection():
             path = planner.earlier.arrays(recipe.study, recipe.measurement)
+            theirs = planner.earlier.sealed(recipe.study).lock.measurement(recipe.measurement)
+            used = getattr(getattr(theirs, "steer", theirs), "site", "output")
+            if (used == "head") != (site == "head"):
+                raise InvalidInput(
+                    f"{recipe.study} used it at the site {used}, whose vectors do not fit {site}"
+                )
             return _tensor(planner, path, vector_name(recipe.direction, "{layer}"), layers)
 
 

@@ -73,7 +73,8 @@ class Records:
         self, values: Values, source: str, environment: Environment, salt: str | None = None
     ) -> None:
         piece = self.rows_piece(0, values)
-        stored = self._write(piece.file, piece.data) | {"salt": salt}
+        stored = self._write(piece.file, piece.data)
+        stored["salt"] = salt
         self.history.commit(Attach(**self._bound, **stored, source=source, environment=environment))
 
     def arrays_piece(self, name: str, arrays: dict[str, NDArray[Any]]) -> Piece:

@@ -79,11 +79,11 @@ def _require_nothing_private(root: Path, members: dict[str, Path | bytes]) -> No
     spellings = [re.escape(folder.replace("\\", "\\\\")) for folder in folders]
     private = re.compile("|".join([r"\bhf_[A-Za-z0-9]{30,}", *spellings]).encode())
     for name, source in sorted(members.items()):
-        if name.endswith((".json", ".jsonl", ".csv")) and private.search(
+        if name.endswith((".json", ".jsonl", ".csv", ".py")) and private.search(
             source if isinstance(source, bytes) else source.read_bytes()
         ):
             raise InvalidInput(
                 f"{name}: holds an access token or one of your folders' paths, and a bundle "
-                "carries neither. Frozen text cannot be taken back: if that may be seen, share "
-                "the workspace itself"
+                "carries neither. A pinned file can be amended, but frozen text cannot be taken "
+                "back: if that may be seen, share the workspace itself"
             )

@@ -91,6 +91,9 @@ class CodeRun(Task):
             lock = next(k for k in locks if k.attempts[measurement].binding == binding)
             self._read[name] = read_rows(history, measurement, lock)
         elif name not in self._read:
-            own = self.table.reads[[n for n in self.spec.reads if "/" not in n].index(name)]
+            ours = (
+                n for n in self.lock.tables_of(name) if self.table.model and n in self.table.reads
+            )
+            own = next(ours, name)
             self._read[name] = read_rows(self.records.history, own, self.lock)
         return self._read[name].clone()

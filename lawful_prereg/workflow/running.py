@@ -31,7 +31,12 @@ def run(paths: StudyPaths, device: str | None, progress: OnProgress | None) -> d
     due = [
         n for n in ordered if n in history.unsealed() and lock.tables[n].provenance != "attached"
     ]
-    if lock.protocol.models:  # So that each is loaded once.
+    # Model by model, so that each is loaded once, unless that would put a reader before its rows.
+    if lock.protocol.models and all(
+        lock.tables[read].model == table.model
+        for table in lock.tables.values()
+        for read in table.reads
+    ):
         due.sort(key=lambda name: lock.tables[name].model or "~")
     ran: dict[str, Any] = {}
     with assembled() as crew:
@@ -117,6 +122,6 @@ def _execute(
         )
     )
     return {
-        name: lead(ready.pop(name, None) or tasks.make(history, name), crew, here, progress)
+        name: lead(ready.pop(name) if ready else tasks.make(history, name), crew, here, progress)
         for name in due
     }

@@ -7,12 +7,14 @@ from lawful_prereg.errors import InvalidInput
 from lawful_prereg.seal.canonical import differences, digest_json
 from lawful_prereg.seal.history import History
 from lawful_prereg.seal.pins import lock_changes
-from lawful_prereg.spec.base import parse
-from lawful_prereg.spec.directions import member_labels
+from lawful_prereg.spec.base import S, parse
+from lawful_prereg.spec.directions import DirectionsManifest, member_labels
+from lawful_prereg.spec.endpoints import EndpointsManifest
 from lawful_prereg.spec.layers import LayerSet
 from lawful_prereg.spec.ledger import Amend, Attach, Part, Seal
 from lawful_prereg.spec.lock import Lock
 from lawful_prereg.spec.prompts import PromptsManifest
+from lawful_prereg.spec.protocol import Protocol
 from lawful_prereg.spec.unions import MODEL, table_name
 
 
@@ -44,26 +46,34 @@ def _within(lock: Lock) -> Iterator[str]:
             yield f"its copy of {name} does not match its digest"
     listed = lock.protocol.manifests
 
-    def gathered(paths: list[str], key: str) -> list[Any]:
-        return [item for path in paths for item in lock.sources[path].content.get(key, [])]
+    def read(kind: type[S], *paths: str) -> list[S]:
+        return [parse(kind, lock.sources[path].content, path) for path in paths]
 
-    recipes = {recipe["id"]: recipe for recipe in gathered(listed.directions, "items")}
-    manifests = [parse(PromptsManifest, lock.sources[p].content, p) for p in listed.prompts]
+    recipes = {
+        r.id: r.dump() for m in read(DirectionsManifest, *listed.directions) for r in m.items
+    }
+    definitions = [
+        m.model_copy(update={"items": [endpoint.with_defaults() for endpoint in m.items]}).dump()
+        for m in read(EndpointsManifest, *listed.endpoints)
+    ]
+    (protocol,) = read(Protocol, f"protocols/{lock.study}.json")
     pairs = {
-        "protocol": (lock.sources[f"protocols/{lock.study}.json"].content, lock.protocol.dump()),
+        "protocol": (protocol.dump(), lock.protocol.dump()),
         "endpoints": (
-            {key: gathered(listed.endpoints, key) for key in lock.endpoints.dump()},
+            {key: [item for m in definitions for item in m[key]] for key in lock.endpoints.dump()},
             lock.endpoints.dump(),
         ),
         "directions": (
-            [recipes[r.id] for r in lock.directions],
+            [_with_fits(recipes[r.id], r.dump()) for r in lock.directions],
             [r.dump() for r in lock.directions],
         ),
     }
     for part, (written, resolved) in pairs.items():
-        for line in differences(_as_far_as(written, written), _as_far_as(written, resolved)):
+        for line in differences(written, resolved):
             yield f"its {part} differ from their source: {line}"
-    if [item for manifest in manifests for item in manifest.expand()] != lock.prompts:
+    if [
+        item for m in read(PromptsManifest, *listed.prompts) for item in m.expand()
+    ] != lock.prompts:
         yield "its prompts differ from their source"
     for pinned in lock.models.values():
         for item in lock.prompts:
@@ -71,10 +81,7 @@ def _within(lock: Lock) -> Iterator[str]:
             texts = [message.content for message in item.messages or []] or [item.content]
             if rendered is not None and not all(text.strip() in rendered for text in texts):
                 yield f"its rendering of {item.id} lacks that prompt's text"
-    development = (
-        parse(PromptsManifest, lock.sources[path].content, path)
-        for path in lock.protocol.leakage.development
-    )
+    development = read(PromptsManifest, *lock.protocol.leakage.development)
     if [item.content for each in development for item in each.expand()] != lock.development:
         yield "its development prompts differ from their source"
     sets = {k: v for p in listed.layers for k, v in lock.sources[p].content["sets"].items()}
@@ -102,6 +109,13 @@ def _within(lock: Lock) -> Iterator[str]:
                     yield f"the labels {column} of {name} differ from their source"
 
 
+def _with_fits(written: dict[str, Any], resolved: dict[str, Any]) -> dict[str, Any]:
+    """A recipe that names no fits of its lens takes them all."""
+    if written.get("fits", ()) is not None:
+        return written
+    return written | {"fits": list(range(len(resolved.get("fits") or ()))) or None}
+
+
 def _layers(lock: Lock, written: LayerSet, model: str) -> list[Any]:
     """What a layer set can resolve to."""
     if wanted := written.selection:
@@ -109,15 +123,3 @@ def _layers(lock: Lock, written: LayerSet, model: str) -> list[Any]:
             [k.chosen] for k in lock.links if (k.study, k.selection) == (wanted.study, wanted.id)
         ]
     return [written.resolve(lock.models[model].blocks)]
-
-
-def _as_far_as(written: Any, resolved: Any) -> Any:
-    """`resolved` without the fields that the user left to their defaults."""
-    if isinstance(written, dict) and isinstance(resolved, dict):
-        keys = [k for k, v in written.items() if k != "$schema" and v is not None]
-        return {
-            k: _as_far_as(written[k], resolved.get(k, resolved.get(k.rstrip("_")))) for k in keys
-        }
-    if isinstance(written, list) and isinstance(resolved, list) and len(written) == len(resolved):
-        return list(map(_as_far_as, written, resolved))
-    return resolved

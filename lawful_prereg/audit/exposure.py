@@ -86,15 +86,13 @@ def exposure(lock: Lock, measurement: str, others: list[Neighbour]) -> ledger.Ex
         scores = nearest(texts, sorted(known))[0]
         return [name for name, score in zip(ids, scores, strict=True) if score >= threshold]
 
-    seen, by, siblings, known_endpoints = set[str](), [], [], []
+    seen, by, siblings, known_endpoints = set[str](), [], [], list[object]()
     for other in others:
         read, tested = set[str](), set[str]()
         for theirs, name in other.tables(model, started=True):
             run = theirs.tables[name]
             read.update(_contents(theirs, name), fitting_texts(theirs, run.directions), run.texts)
-            known_endpoints += [
-                _essence(e) for e in theirs.endpoints.items if name in theirs.tables_of(e.from_)
-            ]
+            known_endpoints += map(_essence, _endpoints_on(theirs, name))
         for theirs, name in other.tables(model, started=False):
             tested.update(_contents(theirs, name) if theirs.tables[name].use == "test" else ())
         if found := repeated_in(read):
@@ -119,16 +117,17 @@ def _of_recordings(
         if repeated_recordings(own, other.tables(network, started=False), "test"):
             siblings.append(other.study)
         for theirs, name in started:
-            known_endpoints += [
-                _essence(e) for e in theirs.endpoints.items if name in theirs.tables_of(e.from_)
-            ]
+            known_endpoints += map(_essence, _endpoints_on(theirs, name))
     suggested = _suggested(lock, measurement, known_endpoints)
     return ledger.Exposure(seen=sorted(seen), by=by, siblings=siblings, suggested=suggested)
 
 
 def _suggested(lock: Lock, measurement: str, known: list[object]) -> list[str]:
-    own = [e for e in lock.endpoints.items if measurement in lock.tables_of(e.from_)]
-    return sorted(endpoint.id for endpoint in own if _essence(endpoint) in known)
+    return sorted(e.id for e in _endpoints_on(lock, measurement) if _essence(e) in known)
+
+
+def _endpoints_on(lock: Lock, table: str) -> list[Endpoint]:
+    return [e for e in lock.endpoints.items if table in lock.tables_of(e.from_)]
 
 
 def _contents(lock: Lock, measurement: str) -> list[str]:

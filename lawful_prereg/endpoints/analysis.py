@@ -32,7 +32,7 @@ def require_intact(history: History) -> None:
 
 
 def loader(history: History, lock: Lock) -> Callable[[str], pl.DataFrame]:
-    definitions = json.dumps(lock.endpoints.dump())
+    definitions = json.dumps(lock.endpoints.dump(), ensure_ascii=False).lower()
 
     @functools.cache
     def load(measurement: str) -> pl.DataFrame:
@@ -40,8 +40,8 @@ def loader(history: History, lock: Lock) -> Callable[[str], pl.DataFrame]:
         if {*history.unsealed(lock)} & {*lock.tables_of(measurement)} and lock is not history.lock:
             raise InvalidInput(f"{measurement} was amended before its records were sealed")
         # A value that no endpoint names, even by its bare name, need not be sorted or kept.
-        bare = {name: json.dumps(name.rpartition(".")[2])[1:] for name in table.values}
-        unused = [name for name, ending in bare.items() if ending not in definitions]
+        bare = {n: json.dumps(n.rpartition(".")[2], ensure_ascii=False)[1:] for n in table.values}
+        unused = [name for name, ending in bare.items() if ending.lower() not in definitions]
         return sorted_by_key(read_rows(history, measurement, lock).drop(unused), table)
 
     return load

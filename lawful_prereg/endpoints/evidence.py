@@ -41,13 +41,22 @@ def exposure_of(history: History, lock: Lock, measurement: str) -> Exposure | No
     return begun.body.exposure[measurement] if begun and isinstance(begun.body, Start) else None
 
 
+def tables_behind(lock: Lock, endpoint: Endpoint | None) -> list[str]:
+    """The tables that an endpoint reads (or else all), then those that these were made from."""
+    names = lock.tables_of(*endpoint.measurements()) if endpoint else list(lock.tables)
+    for name in names:  # The list grows.
+        spec = lock.measurement(name)
+        rated = sorted(spec.sets.measurements()) if spec.kind == "rating" else []
+        for source in (*lock.tables[name].reads, *rated):
+            names += [found for found in lock.tables_of(source) or [source] if found not in names]
+    return names
+
+
 def evidence_of(
     history: History, lock: Lock, endpoint: Endpoint | None, post_hoc: bool
 ) -> Evidence:
     """Of an endpoint, or else of all the records."""
-    measurements = lock.tables_of(*endpoint.measurements()) if endpoint else list(lock.tables)
-    for name in measurements:  # The list grows: what a function read counts as its own.
-        measurements += [source for source in lock.tables[name].reads if source not in measurements]
+    measurements = tables_behind(lock, endpoint)
     exposures = [found for name in measurements if (found := exposure_of(history, lock, name))]
     if post_hoc:
         rank = POST_HOC if endpoint and endpoint.pass_if else DISPLAY
@@ -63,9 +72,10 @@ def evidence_of(
 def is_confirmatory(history: History, lock: Lock) -> bool:
     primaries = [endpoint for endpoint in lock.endpoints.items if endpoint.role == "primary"]
     labels = [evidence_of(history, lock, endpoint, post_hoc=False) for endpoint in primaries]
+    tested = lock.tables_of(*(endpoint.from_ for endpoint in primaries))
     return (
         lock.protocol.role == "confirmatory"
         and any(endpoint.inferential for endpoint in primaries)
-        and all(lock.readable[endpoint.from_].use == "test" for endpoint in primaries)
+        and all(lock.tables[name].use == "test" for name in tested)
         and all(label.rank < INSPECTED and not label.unverified for label in labels)
     )

@@ -92,7 +92,7 @@ def _redone(
     if any(isinstance(step, Stack) for step in endpoint.steps[once:]):
         raise InvalidInput("a stack must come before the steps that the null redoes")
     named = {name.rpartition(".")[2].lower() for name in _names(endpoint.dump())}
-    unread = [c for c in sheet.frame.columns if "." in c and c.split(".")[-1].lower() not in named]
+    unread = [c for c in sheet.planned if "." in c and c.split(".")[-1].lower() not in named]
     frame, null, rows = sheet.frame.drop(*unread, *places), [], len(sheet.frame)
     for batch in _rebatched(draws, max(_ROWS_AT_ONCE // rows, 1)):
         quiet = replace(context, apart=(DRAW, *context.apart), excluded={}, comparisons=[])

@@ -64,7 +64,7 @@ def _streams(name: str, keys: list[str], along: str, units: pl.DataFrame) -> lis
 
 def _classes(lock: Lock, endpoint: Endpoint) -> dict[str, str]:
     """Each prompt's cluster or family, if those are few enough to tell apart."""
-    table = lock.tables[endpoint.from_]
+    table = lock.readable[endpoint.from_]
     for name in filter(None, (endpoint.cluster, table.design.family)):
         for axis in (axis for axis in table.axes if "prompt" in axis.keys):
             for column in meanings(name, axis.labels):
@@ -110,7 +110,8 @@ def _graph(
         return []
     edges = frame.select("prompt", OTHER).unique(maintain_order=True).rows()
     nodes, classes = sorted({node for edge in edges for node in edge}), _classes(lock, endpoint)
-    if len(nodes) > _MOST_NODES or not {*nodes} <= {*lock.tables[endpoint.from_].levels("prompt")}:
+    prompts = lock.readable[endpoint.from_].levels("prompt")
+    if len(nodes) > _MOST_NODES or not {*nodes} <= {*prompts}:
         return []
     places, series = _rings(nodes, classes), []
     for alike in (False, True):

@@ -22,7 +22,8 @@ _MEAN = "\0mean"
 def measurement_charts(lock: Lock, name: str, load: Callable[[], pl.DataFrame]) -> list[Chart]:
     """`load` is called only if there is something to draw."""
     table = lock.tables[name]
-    keys, readers = {*table.keys}, [p for p in lock.endpoints.pipelines if p.from_ == name]
+    keys = {*table.keys}
+    readers = [p for p in lock.endpoints.pipelines if name in lock.tables_of(p.from_)]
     numeric = [v for v in table.values if table.columns[v].type in ("number", "integer")]
     read = [column for p in readers for column in meanings(p.value, numeric)]
     value = next((v for v in ("margin", "rank", *read) if v in numeric), None)

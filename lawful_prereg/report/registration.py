@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from lawful_prereg.errors import show
 from lawful_prereg.report import sentences
+from lawful_prereg.report.tables import waiver_text
 from lawful_prereg.seal.history import History
 from lawful_prereg.spec.circuit import TorchModel
 from lawful_prereg.spec.ledger import Amend, Locking
@@ -54,7 +55,7 @@ def _sections(history: History) -> Iterator[str]:
     yield from _analysis(lock)
     if protocol.waivers:
         yield "## Waivers"
-        yield _bullets([f"{w.check} ({w.subject or 'any'}): {w.reason}" for w in protocol.waivers])
+        yield _bullets([waiver_text(waiver.dump()) for waiver in protocol.waivers])
     for entry in history.ledger.entries:
         if isinstance(amend := entry.body, Amend):
             yield f"## Amendment to version {amend.version} ({amend.existing})"
@@ -63,15 +64,17 @@ def _sections(history: History) -> Iterator[str]:
 
 
 def _design(lock: Lock) -> Iterator[str]:
-    for model in lock.models.values():
-        yield "## Model"
+    for name, model in lock.models.items():
+        named = lock.protocol.models.get(name)
+        yield f"## Model {plain(name)}" if named else "## Model"
         at = f" at commit {model.commit}" if model.commit else ""
         yield plain(f"{model.id}{at}, in {model.dtype} with {model.attention} attention.")
         yield _bullets([f"Weights: {digest}" for digest in model.weights])
+        if named and (overrides := _fields(named.overrides.dump())) != ".":
+            yield plain(f"For this model alone: {overrides}")
     if isinstance(network := lock.protocol.model, TorchModel):
         yield "## Model"
         yield plain(f"A PyTorch network: {_fields(network.dump())}")
-        yield _bullets([f"{name}: {digest}" for name, digest in lock.files.items()])
     if lock.prompts:
         yield "## Prompts"
         yield f"{len(lock.prompts):,} prompts, all in the lock as text and token ids. The first:"
@@ -88,6 +91,12 @@ def _design(lock: Lock) -> Iterator[str]:
     if lock.directions:
         yield "## Directions"
         yield _bullets([f"{r.id}: {_fields(r.dump())}" for r in lock.directions])
+    if lock.protocol.lenses:
+        yield "## Lenses"
+        yield _bullets([f"{n}: {_fields(lens.dump())}" for n, lens in lock.protocol.lenses.items()])
+    if lock.files:
+        yield "## Pinned files"
+        yield _bullets([f"{name}: {digest}" for name, digest in lock.files.items()])
     yield "## Measurements and sample size"
     lines = []
     for spec in lock.protocol.measurements:

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test
+.PHONY: install demo test bench
 
 install: .venv/installed
 
@@ -20,3 +20,18 @@ test: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
+
+.venv-peers/installed: benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet -r $<
+	touch $@
+
+bench: install .venv-peers/installed
+	$(BIN)/python benchmarks/steering.py
+	$(BIN)/python benchmarks/model_jobs.py
+	$(BIN)/python benchmarks/lens_fit.py --layers 6 --batches 4 8
+	$(BIN)/python benchmarks/lens_fit.py --tokens 40 --batches 16
+	$(BIN)/python benchmarks/circuits.py hold
+	$(BIN)/python benchmarks/circuits.py recompute --walkers 8 --tau 0.99 --tau 0.995 --tau 0.999
+	for name in resampling overlap audit analysis_scale shapes commands memory startup; do \
+	  $(BIN)/python benchmarks/$$name.py || exit; done

@@ -28,3 +28,9 @@ def outside_data():
     if not os.environ.get("LAWFUL_TEST_DATA"):
         pytest.skip("LAWFUL_TEST_DATA is not set")
     return Path(os.environ["LAWFUL_TEST_DATA"]).resolve()
+
+
+@pytest.fixture
+def always_a_tree(monkeypatch):
+    """The shared path builds its tree even where plain batching would be as fast."""
+    monkeypatch.setattr("lawful_prereg.engine.shared._WORTH", float("inf"))

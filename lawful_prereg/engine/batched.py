@@ -37,6 +37,11 @@ def run_batched(
     return Reading(states, rows, lambda wanted: model.slabs(states[wanted]))
 
 
+def batched_tokens(requests: Sequence[Request]) -> int:
+    """How many tokens, padding included, plain batching takes through each layer."""
+    return sum(len(b) * len(b[0].tokens) for b in _batches(merged(requests)[0], pad=True))
+
+
 def _batches(longest_first: list[Request], pad: bool) -> Iterator[list[Request]]:
     batch: list[Request] = []
     for request in longest_first:

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from lawful_prereg.engine.architecture import windows
+from lawful_prereg.engine.batched import batched_tokens, run_batched
 from lawful_prereg.engine.model import LanguageModel
 from lawful_prereg.engine.request import Point, Reading, Request, edited
 from lawful_prereg.engine.sites import visiting
@@ -27,12 +28,16 @@ from lawful_prereg.engine.tree import CLEAN, Tree
 
 _TILE = {"cpu": 96}
 """The fewest queries in a tile. An accelerator prefers few large calls to little arithmetic."""
+_WORTH = 0.9
+"""A tree's attention costs a little more, so it must cut the work to this share."""
 _NAME = "lawful_tree"
 _attend: ContextVar[Callable[..., Tensor]] = ContextVar("attend")
 
 
 def run_shared(model: LanguageModel, requests: Sequence[Request], vectors: Tensor) -> Reading:
     tree = Tree(requests)
+    if not tree.has_donors and tree.tokens_per_layer() > _WORTH * batched_tokens(requests):
+        return run_batched(model, requests, vectors)
     states = TreePass(model, tree, vectors).run()
     return Reading(states, tree.rows, lambda wanted: model.slabs(states[wanted]))
 

@@ -76,6 +76,7 @@ class Tree:
         donors = {
             d for edits in growth.edits.values() for e in edits for d in (e.vector, e.reference)
         }
+        self.has_donors = any(isinstance(d, Donor) for d in donors)
         donated = {
             d: growth.clean_path(d.tokens)
             for d in sorted(d for d in donors if isinstance(d, Donor))
@@ -122,6 +123,11 @@ class Tree:
     def joined_by(self, stage: int) -> int:
         """The number of nodes that exist at this stage."""
         return int(np.searchsorted(self.join, stage, side="right"))
+
+    def tokens_per_layer(self) -> float:
+        """The mean number of nodes that a block works on, up to the deepest that is read."""
+        deepest = max(point.layer for point, _ in self.reads)
+        return float(np.mean([self.joined_by(2 * layer) for layer in range(deepest + 1)]))
 
     def path_to(self, node: int) -> list[int]:
         path = [node]

@@ -17,6 +17,7 @@ from lawful_prereg.engine.request import Edit, Point, Request
 from lawful_prereg.engine.runner import TOLERANCE, Engine, choose_device
 
 DEVICE = choose_device(None)
+pytestmark = pytest.mark.usefixtures("always_a_tree")
 
 
 def engine_for(network):

@@ -14,6 +14,7 @@ from lawful_prereg.engine.model import LanguageModel
 from lawful_prereg.engine.request import Donor, Edit, Point, Request
 from lawful_prereg.engine.runner import Engine, choose_device
 
+pytestmark = pytest.mark.usefixtures("always_a_tree")
 PROMPT, OTHER, THIRD = (1, 9, 8, 7, 6, 5, 4), (1, 9, 8, 30, 31, 32, 33), (1, 40, 41, 42, 43)
 VECTORS = torch.randn(2, 32, generator=torch.Generator().manual_seed(0))
 SITES = [("input", None), ("attention", None), ("head", 3), ("mlp", None), ("output", None)]

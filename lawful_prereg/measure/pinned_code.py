@@ -6,6 +6,8 @@ folder, and then the workspace's root, were on the path, but only those that the
 
 import importlib.abc
 import importlib.machinery
+import importlib.util
+import linecache
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
@@ -67,6 +69,9 @@ class _Pinned(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def execute(self, file: str, module: ModuleType) -> None:
         if digest_bytes(source := inside(self.root, file).read_bytes()) != self.lock.files[file]:
             raise Refused(f"{file}: the pinned file has changed")
+        # `inspect` and nnsight read a function's source back, and must find these same bytes.
+        lines = importlib.util.decode_source(source).splitlines(keepends=True)
+        linecache.cache[_PINNED + file] = (len(source), None, lines, _PINNED + file)
         exec(compile(source, _PINNED + file, "exec", dont_inherit=True), vars(module))
 
 

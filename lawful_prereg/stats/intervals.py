@@ -18,6 +18,7 @@ from lawful_prereg.stats.arrays import (
     group_means,
     magnitude,
     per_group,
+    snapped,
 )
 from lawful_prereg.stats.statistics import Statistic
 from lawful_prereg.stats.stream import Stream
@@ -203,5 +204,6 @@ def _quantiles(values: Floats, level: float) -> tuple[float, float]:
 def _limits(lower: float, upper: float, scale: float, undefined: int = 0) -> Limits:
     if upper - lower <= TIE * scale:
         return DEGENERATE
-    low, high = (limit if math.isfinite(limit) else None for limit in (lower, upper))
+    limits = snapped(np.array([lower, upper]), scale).tolist()  # Rounding must not pass `> 0`.
+    low, high = (limit if math.isfinite(limit) else None for limit in limits)
     return Limits(low, high, undefined=undefined)

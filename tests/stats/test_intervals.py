@@ -125,3 +125,11 @@ def test_constant_data_is_degenerate(values):
 @pytest.mark.parametrize("scale", [1e-200, 1e200])
 def test_an_interval_scales_with_its_data(scale):
     assert of_means(X * scale).lower / scale == pytest.approx(of_means(X).lower)
+
+
+@pytest.mark.parametrize("hit", [0.1, 0.125, 0.3, 0.7, 1.1])
+def test_a_limit_at_zero_is_exactly_zero(hit):
+    """Over a third of the resamples miss the one value that is not zero."""
+    values = np.append(np.zeros(49), hit)
+    scheme = Scheme(50, clusters=np.arange(50) % 10, stages=2)
+    assert of_means(values, scheme=scheme, studentized=False, draws=2000).lower == 0

@@ -170,3 +170,10 @@ def test_an_amendment_keeps_the_commit_of_a_corpus(workspace, model, tmp_path, m
     branch["main"] = "new"
     edit_json(workspace.root / "protocols/s.json", lambda p: p["measurements"].append(SCORE))
     assert workspace.amend("s", "Score too.")["to_run"] == ["scores"]
+
+
+def test_a_function_can_read_its_own_source_as_nnsight_does(workspace):
+    body = "def measure(call):\n    return {'y': [float(len(inspect.getsource(measure)))]}\n"
+    measurements = [coded(workspace, "own", "import inspect\n" + body)]
+    finish(workspace, write_study(workspace, "s", measurements, {}))
+    assert workspace.rows("s", "own")["y"].item() == len(body)

@@ -70,8 +70,10 @@ def lock_changes(before: Lock, after: Lock) -> list[str]:
 
     def inputs(lock: Lock) -> dict[str, Any]:
         models = {
-            f"model {model.id}": {name: f.canonical or f.digest for name, f in model.files.items()}
-            for model in lock.models.values()
+            f"model {model.id}" + f" as {alias}" * (len(lock.models) > 1): {
+                name: f.canonical or f.digest for name, f in model.files.items()
+            }
+            for alias, model in lock.models.items()
         }
         return {name: source.content for name, source in lock.sources.items()} | lock.files | models
 

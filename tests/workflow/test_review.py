@@ -1,5 +1,7 @@
 """Where features meet: several models, pinned code, donors, sealed directions and bundles."""
 
+import shutil
+
 import pytest
 from studies import (
     PROMPTS,
@@ -177,3 +179,16 @@ def test_a_function_can_read_its_own_source_as_nnsight_does(workspace):
     measurements = [coded(workspace, "own", "import inspect\n" + body)]
     finish(workspace, write_study(workspace, "s", measurements, {}))
     assert workspace.rows("s", "own")["y"].item() == len(body)
+
+
+def test_an_amendment_tells_two_models_of_one_name_apart(workspace, model, tmp_path):
+    folders = {name: shutil.copytree(model, tmp_path / name / "checkpoint") for name in "ab"}
+    models = {name: {"id": str(folder)} for name, folder in folders.items()}
+    write_study(workspace, "s", [SCORE], {"prompts": PROMPTS}, models=models)
+    workspace.freeze("s")
+    config = folders["a"] / "config.json"
+    write_json(config, read_json(config) | {"rms_norm_eps": 0.001})
+    workspace.amend("s", reason="another epsilon")
+    ledger = workspace.root / "protocols/s.frozen/ledger.jsonl"
+    assert " as a: " in ledger.read_text()
+    assert " as b: " not in ledger.read_text()

@@ -4,6 +4,7 @@ import resource
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 from harness import arguments, call_peer
@@ -13,6 +14,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from lawful_prereg.engine.architecture import choose_path
 from lawful_prereg.engine.jacobian import record_jacobians
+from lawful_prereg.engine.linear import linear
 from lawful_prereg.engine.model import LanguageModel
 from lawful_prereg.engine.runner import Engine
 
@@ -31,7 +33,7 @@ TEXT = (
 def matmul_peak(dtype: torch.dtype) -> float:
     """The best rate of square products, in operations a second."""
     squares = [torch.randn(size, size, dtype=dtype) for size in (512, 768, 1024)]
-    times = best_of(*(lambda x=x: x @ x.T for x in squares), rounds=10)
+    times = best_of(*(lambda x=x: linear(x, x) for x in squares), rounds=10)
     return max(2 * len(x) ** 3 / seconds for x, seconds in zip(squares, times, strict=True))
 
 
@@ -82,7 +84,11 @@ def main() -> None:
         )
     print(f"\nLargest relative error of a layer (Frobenius norm): {error:.1e}", flush=True)
     best = matmul_peak(getattr(torch, asked.dtype))
-    with torch.profiler.profile(with_flops=True) as profile:  # Blocks cost alike: count one.
+    # Blocks cost alike, so count one. The profiler counts only the default library's products.
+    with (
+        mock.patch("lawful_prereg.engine.linear._ROWS", ()),
+        torch.profiler.profile(with_flops=True) as profile,
+    ):
         record_jacobians(engine, tokens, [0], 1, SKIP)
     flops = sum(event.flops for event in profile.key_averages() if event.key.endswith("mm"))
     rate = flops * len(layers) / seconds

@@ -1,4 +1,4 @@
-"""The backward passes of a norm, attention and an MLP, for many cotangents at one forward pass.
+"""The backward passes of a block's parts, for many cotangents at one forward pass.
 
 Each is a linear map whose coefficients are read once from the model's own computation.
 """
@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
+
+from lawful_prereg.engine.linear import PROJECTIONS, linear, weight_of
 
 _TILE = {"cpu": 32}
 """Queries in a tile. An accelerator prefers few large calls to little arithmetic."""
@@ -94,10 +95,11 @@ def attention_pull(
     return pull
 
 
-def _weight(projection: Any) -> Tensor:
-    """[outputs, inputs]."""
-    weight: Tensor = projection.weight
-    return weight.T if isinstance(projection, Conv1D) else weight
+def projection(module: nn.Module, forward: Callable[[Tensor], Tensor], copies: Tensor) -> Tensor:
+    if copies.ndim < 3:
+        return forward(copies)
+    back = weight_of(module).T
+    return with_backward(forward(copies.detach()[:1]), lambda given: [linear(given, back)], copies)
 
 
 class Mlp:
@@ -112,14 +114,14 @@ class Mlp:
         calls: list[tuple[nn.Module, Tensor, Tensor]] = []
         with ExitStack() as hooks:
             for part in module.modules():
-                if isinstance(part, nn.Linear | Conv1D):
+                if isinstance(part, PROJECTIONS):
                     hook = part.register_forward_hook(lambda p, x, y: calls.append((p, x[0], y)))
                     hooks.enter_context(hook)
             self.output = forward(states.detach().requires_grad_()).detach()
         *ups, (down, hidden, _) = calls
         slopes = torch.autograd.grad(hidden.sum(), [output for _, _, output in ups])
         self.slopes = torch.cat(slopes, dim=-1).view(states.shape[1], -1, hidden.shape[-1])
-        self.ups, self.down = [_weight(up) for up, _, _ in ups], _weight(down)
+        self.ups, self.down = [weight_of(up) for up, _, _ in ups], weight_of(down)
 
     def pull_in_place(self, cotangents: Tensor) -> None:
         """Cotangents are [rows, tokens, width]."""
@@ -131,4 +133,7 @@ class Mlp:
             torch.mul(first, slopes[0], out=up)
             for other, slope in zip(others, slopes[1:], strict=True):
                 up.addcmul_(other, slope)
-            given.copy_(given @ (self.down @ up.T) if formed else given @ self.down @ up.T)
+            if formed:
+                given.copy_(linear(given, linear(up, self.down)))
+            else:
+                given.copy_(linear(linear(given, self.down.T), up))

@@ -17,7 +17,14 @@ import torch
 from torch import Tensor, nn
 
 from lawful_prereg.engine.architecture import windows
-from lawful_prereg.engine.jacobian_parts import Mlp, attention_pull, rms_norm, with_backward
+from lawful_prereg.engine.jacobian_parts import (
+    Mlp,
+    attention_pull,
+    projection,
+    rms_norm,
+    with_backward,
+)
+from lawful_prereg.engine.linear import PROJECTIONS
 from lawful_prereg.engine.model import LanguageModel
 from lawful_prereg.engine.shared import attending, frozen_attention
 
@@ -90,6 +97,8 @@ class Sweep:
             for part in block.modules():
                 if type(part).__name__.endswith("RMSNorm"):
                     replace(part, rms_norm)
+                elif isinstance(part, PROJECTIONS) and part not in block.mlp.modules():
+                    replace(part, projection)
 
     def _leaf(self, value: Tensor) -> Tensor:
         return value.detach()[:1].clone().expand(self.batch, *value.shape[1:]).requires_grad_()

@@ -1,23 +1,27 @@
-"""Linear maps of few rows, such as a step of generation, on a CPU."""
+"""Float32 matrix products on a CPU, through oneDNN where that beats torch's default.
+
+With AVX-512 it is about twice as fast at any size on an AMD processor, where the default library
+leaves those instructions unused. Without, it gains only on few rows, as in a step of generation.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
-_FEW_ROWS = range(16, 384)
-"""For which oneDNN's product is up to 1.4 times as fast as the default one."""
-
-
+PROJECTIONS = nn.Linear, Conv1D
+_ROWS = range(16, 1 << 62 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 384)
+"""For fewer, the default library's sums round less."""
 _PACKED_BYTES = 1 << 30
 
 
 def _fits(values: Tensor) -> bool:
     usable = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
-    return (
-        usable and values.is_cpu and values.dtype == torch.float32 and not torch.is_grad_enabled()
-    )
+    traced = values.requires_grad and torch.is_grad_enabled()
+    return usable and values.is_cpu and values.dtype == torch.float32 and not traced
 
 
 def _product(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -25,19 +29,30 @@ def _product(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return product
 
 
-def linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if states.numel() // states.shape[-1] in _FEW_ROWS and _fits(states):
+def linear(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if states.numel() // states.shape[-1] in _ROWS and _fits(states):
         return _product(states, weight, bias)
     return nn.functional.linear(states, weight, bias)
 
 
-class _Linear(nn.Linear):
+class _Quick(nn.Module):
+    weight: Tensor
+    bias: Tensor | None
     packed: Tensor | None = None
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, states: Tensor) -> Tensor:
         if self.packed is None:
-            return linear(input, self.weight, self.bias)
-        return _product(input, self.packed, self.bias)
+            return linear(states, weight_of(self), self.bias)
+        return _product(states, self.packed, self.bias)
+
+
+_QUICK = {kind: type(kind.__name__, (_Quick, kind), {}) for kind in PROJECTIONS}
+
+
+def weight_of(projection: Any) -> Tensor:
+    """[outputs, inputs]."""
+    weight: Tensor = projection.weight
+    return weight.T if isinstance(projection, Conv1D) else weight
 
 
 @contextmanager
@@ -47,10 +62,11 @@ def packed(network: nn.Module, rows: int) -> Iterator[None]:
     room, chosen = _PACKED_BYTES, []
     try:
         for module in network.modules():
-            if isinstance(module, _Linear) and _fits(module.weight):
+            if isinstance(module, _Quick) and _fits(module.weight):
                 if (room := room - module.weight.nbytes) < 0:
                     break
-                module.packed = torch.ops.mkldnn._reorder_linear_weight(module.weight, rows)
+                weight = weight_of(module).contiguous()
+                module.packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
                 chosen.append(module)
         yield
     finally:
@@ -60,5 +76,4 @@ def packed(network: nn.Module, rows: int) -> Iterator[None]:
 
 def speed_up(block: nn.Module) -> None:
     for module in block.modules():
-        if type(module) is nn.Linear:
-            module.__class__ = _Linear
+        module.__class__ = _QUICK.get(type(module), type(module))

@@ -45,6 +45,8 @@ class LanguageModel:
         if not lists or not norms or norms[0] is None:
             raise InvalidInput(f"{type(network).__name__}: found no list of blocks and final norm")
         self.blocks: list[nn.Module] = list(lists[0])
+        for block in self.blocks:
+            speed_up(block)
         self.last = len(self.blocks) - 1
         self.device = self.head.weight.device
         """Where states are read and decoded. Blocks may lie elsewhere."""
@@ -73,17 +75,17 @@ class LanguageModel:
             raise MemoryError  # Some weights were left on the disk, or in the host's memory.
         model = cls(network)
         model.vocabulary = Vocabulary(folder, len(model.head.weight))
-        for block in model.blocks:
-            speed_up(block)
         return model
 
     def blank_states(self, count: int) -> Tensor:
         return self.head.weight.new_zeros(count, self.config.hidden_size)
 
-    def unembed(self, normed: Tensor, tokens: slice | list[int]) -> Tensor:
-        """The linear map to some tokens' logits, in float32 whatever the model's dtype."""
-        bias = None if self.head.bias is None else self.head.bias[tokens].float()
-        return linear(normed.to(self.device, torch.float32), self.head.weight[tokens].float(), bias)
+    def unembed(
+        self, normed: Tensor, tokens: slice | list[int], dtype: torch.dtype = torch.float32
+    ) -> Tensor:
+        """The linear map to some tokens' logits, in `dtype` whatever the model's own."""
+        bias = None if self.head.bias is None else self.head.bias[tokens].to(dtype)
+        return linear(normed.to(self.device, dtype), self.head.weight[tokens].to(dtype), bias)
 
     def finish(self, logits: Tensor) -> Tensor:
         """The scale and soft cap that the model puts on its logits."""

@@ -1,4 +1,4 @@
-"""The plain path: one ordinary forward pass for each request, with the model's own logits."""
+"""The plain path: one ordinary forward pass for each request."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -35,14 +35,15 @@ def _one_pass(
     def positions_read(_head: Any, inputs: tuple[Tensor]) -> Tensor:
         return inputs[0][:, list(final.values())]
 
-    def in_float32(_head: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-        if output.dtype == torch.float32:
-            return output
-        return torch.cat([model.unembed(inputs[0], span) for span in model.spans(1)], dim=-1)
+    def more_exactly(_head: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        """GPT-2's logits lie near −100, where a sum in float32 can be out by 1e-4."""
+        wide = output.dtype == torch.float32 and not output.is_mps
+        dtype = torch.float64 if wide else torch.float32
+        return torch.cat([model.unembed(inputs[0], s, dtype).float() for s in model.spans(1)], -1)
 
     def on_the_head(hooks: ExitStack) -> None:
         hooks.enter_context(model.head.register_forward_pre_hook(positions_read))
-        hooks.enter_context(model.head.register_forward_hook(in_float32))
+        hooks.enter_context(model.head.register_forward_hook(more_exactly))
 
     states, logits = one_batch(model, [request], vectors, on_the_head if final else None)
     return states, {} if logits is None else dict(zip(final, logits[0], strict=True))

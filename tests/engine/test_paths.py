@@ -52,8 +52,8 @@ def questions(layers, prompts=None, amount=0.5):
     return made
 
 
-def assert_matches_oracle(engine, asked, vectors, tolerance=1e-4):
-    network, got = engine.model.network, answer(engine, asked, vectors)
+def assert_matches_oracle(engine, asked, vectors, tolerance=1e-4, network=None):
+    network, got = network or engine.model.network, answer(engine, asked, vectors)
     for row, (prompt, answers, edits) in enumerate(asked):
         by_hand = [
             (
@@ -122,7 +122,8 @@ def test_real_models(name):
     np.testing.assert_allclose(
         got.logp, answer(engine.plain, asked, vectors).logp, atol=1e-4, rtol=0
     )
-    assert_matches_oracle(engine, asked[1:3], vectors)
+    untouched = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float64)
+    assert_matches_oracle(engine, asked[1:3], vectors, network=untouched)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -23,6 +23,9 @@ from lawful_prereg.stats.arrays import (
 from lawful_prereg.stats.statistics import Statistic
 from lawful_prereg.stats.stream import Stream
 
+_FEW = 32
+"""Up to so many units, comparing bytes with each counts them faster than scattering does."""
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -88,12 +91,19 @@ class Scheme:
                 continue
             tally = np.empty((len(self.order), count), dtype=narrow)
             for span, cells in zip(self.spans, drawn, strict=True):
-                cells *= count
-                cells += np.arange(count, dtype=cells.dtype)
-                tally[self.order[span]] = np.bincount(cells.ravel(), minlength=cells.size).reshape(
-                    cells.shape
-                )
+                tally[self.order[span]] = _tally(cells)
             yield tally[self.clusters] if self.clustered else tally
+
+
+def _tally(places: Codes) -> Codes:
+    """How often each place occurs in each column of [places, draws], which this may overwrite."""
+    size, draws = places.shape
+    if size <= _FEW:
+        same = places.astype(np.int8) == np.arange(size, dtype=np.int8)[:, None, None]
+        return np.asarray(same.view(np.int8).sum(axis=1, dtype=np.int8))
+    places *= draws
+    places += np.arange(draws, dtype=places.dtype)
+    return np.bincount(places.ravel(), minlength=places.size).reshape(size, draws)
 
 
 def percentile_bootstrap(

@@ -75,6 +75,10 @@ def _total(values: Floats, counts: Codes) -> Floats:
 def _running(counts: Codes) -> Codes:
     """Row i is the sum of the rows before i."""
     sums = np.zeros((len(counts) + 1, counts.shape[1]), dtype=counts.dtype)
+    if counts.shape[1] > 1000:  # Long rows add faster one at a time.
+        for before, row, after in zip(sums, counts, sums[1:], strict=False):
+            np.add(before, row, out=after)
+        return sums
     # No count is negative and no sum overflows, so several can be added as one 64-bit word.
     word = np.int64 if counts[:1].nbytes % 8 == 0 else counts.dtype
     np.cumsum(counts.view(word), axis=0, out=sums[1:].view(word))

@@ -29,9 +29,11 @@ test: install
 bench: install .venv-peers/installed
 	$(BIN)/python benchmarks/steering.py
 	$(BIN)/python benchmarks/model_jobs.py
-	$(BIN)/python benchmarks/lens_fit.py --layers 6 --batches 4 8
+	$(BIN)/python benchmarks/lens_fit.py --batches 4 8
+	$(BIN)/python benchmarks/lens_fit.py --batches 4 8 --dtype bfloat16
 	$(BIN)/python benchmarks/lens_fit.py --tokens 40 --batches 16
 	$(BIN)/python benchmarks/circuits.py hold
 	$(BIN)/python benchmarks/circuits.py recompute --walkers 8 --tau 0.99 --tau 0.995 --tau 0.999
 	for name in resampling overlap audit analysis_scale shapes commands memory startup; do \
 	  $(BIN)/python benchmarks/$$name.py || exit; done
+	$(BIN)/python benchmarks/shipped.py --process heat ioi

@@ -3,6 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
+import polars as pl
+
+from lawful_prereg.endpoints.matching import matches
+from lawful_prereg.endpoints.sheet import Sheet
 from lawful_prereg.errors import InvalidInput
 from lawful_prereg.seal.canonical import differences, digest_json
 from lawful_prereg.seal.history import History
@@ -11,9 +15,9 @@ from lawful_prereg.spec.base import S, parse
 from lawful_prereg.spec.directions import DirectionsManifest, member_labels
 from lawful_prereg.spec.endpoints import EndpointsManifest
 from lawful_prereg.spec.layers import LayerSet
-from lawful_prereg.spec.ledger import Amend, Attach, Part, Seal
+from lawful_prereg.spec.ledger import Amend
 from lawful_prereg.spec.lock import Lock
-from lawful_prereg.spec.prompts import PromptsManifest
+from lawful_prereg.spec.prompts import PromptsManifest, merged_synonyms
 from lawful_prereg.spec.protocol import Protocol
 from lawful_prereg.spec.unions import MODEL, table_name
 
@@ -25,18 +29,13 @@ def inconsistencies(history: History) -> Iterator[str]:
             yield from (f"{name}: {problem}" for problem in _within(lock))
         except (InvalidInput, KeyError, TypeError):
             yield f"{name}: its sources are not those of a study"
-    ledger, sealed, output = history.paths.name(history.paths.ledger), set(), False
+    ledger = history.paths.name(history.paths.ledger)
     for entry in history.ledger.entries:
-        body = entry.body
-        if isinstance(body, Seal | Attach):
-            sealed.add((body.measurement, body.attempt))
-        output |= isinstance(body, Part | Attach) and body.chunk is not None
-        if isinstance(body, Amend):
+        if isinstance(body := entry.body, Amend):
             before, after = history.locks[body.version - 2 : body.version]
             if body.changes != lock_changes(before, after):
                 yield f"{ledger}: line {entry.seq + 1} misstates what the amendment changed"
-            whole = sealed >= {(name, each.number) for name, each in before.attempts.items()}
-            if body.existing != ("sealed" if whole else "run in part" if output else "nothing run"):
+            if body.existing != history.existed[body.version - 2]:
                 yield f"{ledger}: line {entry.seq + 1} misstates what existed at the amendment"
 
 
@@ -71,9 +70,8 @@ def _within(lock: Lock) -> Iterator[str]:
     for part, (written, resolved) in pairs.items():
         for line in differences(written, resolved):
             yield f"its {part} differ from their source: {line}"
-    if [
-        item for m in read(PromptsManifest, *listed.prompts) for item in m.expand()
-    ] != lock.prompts:
+    manifests = read(PromptsManifest, *listed.prompts)
+    if [item for manifest in manifests for item in manifest.expand()] != lock.prompts:
         yield "its prompts differ from their source"
     for pinned in lock.models.values():
         for item in lock.prompts:
@@ -92,6 +90,9 @@ def _within(lock: Lock) -> Iterator[str]:
     for name, layers in lock.layers.items():
         if layers not in _layers(lock, parse(LayerSet, owners[name][0], name), owners[name][1]):
             yield f"its layer set {name} differs from its source"
+    if merged_synonyms(manifests) != lock.synonyms:
+        yield "its synonyms differ from their source"
+    yield from _cohorts(lock)
     prompts = {item.id: item.labels for item in lock.prompts}
     for name, table in lock.tables.items():
         steered = [r for r in lock.directions if r.members()[0] in table.levels("direction")]
@@ -107,6 +108,25 @@ def _within(lock: Lock) -> Iterator[str]:
                     entities[key][v].get(label) for v in axis.keys[key]
                 ]:
                     yield f"the labels {column} of {name} differ from their source"
+
+
+def _cohorts(lock: Lock) -> Iterator[str]:
+    """Each table must hold all the prompts of its cohort, under the use that the protocol gives."""
+    cohorts, ids = lock.protocol.cohorts, pl.Series("prompt", [item.id for item in lock.prompts])
+    if cohorts and lock.models:
+        names = {name for item in lock.prompts for name in item.labels}
+        labels = {f"prompt.{n}": [item.labels.get(n) for item in lock.prompts] for n in names}
+        frame = pl.DataFrame({"prompt": ids} | labels, strict=False)
+        sheet = Sheet(frame, frozenset(frame.columns))
+        for name, cohort in cohorts.items():
+            if {*ids.filter(matches(sheet, cohort.where))} != {*lock.cohorts[name]}:
+                yield f"its cohort {name} differs from its source"
+    for name, table in lock.tables.items():
+        if table.model and hasattr(spec := lock.measurement(name), "cohort"):
+            named = spec.cohort
+            use, members = (cohorts[named].use, lock.cohorts[named]) if named else ("test", ids)
+            if (table.use, {*table.levels("prompt")}) != (use, {*members}):
+                yield f"the prompts of {name}, or their use, differ from their source"
 
 
 def _with_fits(written: dict[str, Any], resolved: dict[str, Any]) -> dict[str, Any]:

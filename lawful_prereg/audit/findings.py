@@ -16,6 +16,8 @@ class Audit:
     notes: list[str] = field(default_factory=list)
     siblings: list[str] = field(default_factory=list)
     facts: dict[str, Any] = field(default_factory=dict)
+    results: dict[str, Any] = field(default_factory=dict)
+    """As rebuilt from the records, if those are sealed."""
 
     @property
     def exit_code(self) -> int:

@@ -68,7 +68,7 @@ class Auditor:
         check_exposure(history, audit)
         check_proofs(history, self.trust, audit)
         if not history.unsealed():
-            results = build_results(history)
+            results = audit.results = build_results(history)
             if files_under(paths.analysis):
                 audit.broken += compare_analysis(paths, results)
             else:

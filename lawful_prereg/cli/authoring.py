@@ -11,7 +11,6 @@ import lawful_prereg
 from lawful_prereg.cli import show_plan, show_results
 from lawful_prereg.cli.base import (
     FILE,
-    Json,
     command,
     device_option,
     folder,
@@ -20,6 +19,7 @@ from lawful_prereg.cli.base import (
     workspace,
 )
 from lawful_prereg.errors import InvalidInput
+from lawful_prereg.text import Json
 
 
 @command(lambda done: [f"Workspace: {done['workspace']}"])

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -14,13 +13,12 @@ import click
 
 import lawful_prereg
 from lawful_prereg.errors import LawfulError
+from lawful_prereg.text import Json, visible
 
 if TYPE_CHECKING:
     from lawful_prereg import Workspace
 
-Json = dict[str, Any]
 FILE = click.Path(path_type=Path)
-_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -47,7 +45,7 @@ def workspace() -> "Workspace":
 
 def say(line: str, err: bool = False) -> None:
     """Print text that may be a user's, with no control character left to act on the terminal."""
-    click.echo(_CONTROL.sub(lambda found: ascii(found[0])[1:-1], line), err=err)
+    click.echo(visible(line), err=err)
 
 
 def command(

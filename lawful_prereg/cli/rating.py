@@ -5,7 +5,8 @@ from pathlib import Path
 
 import click
 
-from lawful_prereg.cli.base import FILE, Json, command, study_argument, workspace
+from lawful_prereg.cli.base import FILE, command, study_argument, workspace
+from lawful_prereg.text import Json
 
 
 def _blinded(done: Json) -> Iterator[str]:

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import click
 
-from lawful_prereg.cli.base import FILE, Json, command, study_argument
+from lawful_prereg.cli.base import FILE, command, study_argument
 from lawful_prereg.cli.reviewing import _is_bundle, _opened
 from lawful_prereg.errors import InvalidInput
+from lawful_prereg.text import Json
 
 
 def _reported(done: Json) -> Iterator[str]:

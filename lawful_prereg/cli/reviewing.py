@@ -9,7 +9,8 @@ import click
 
 import lawful_prereg
 from lawful_prereg.cli import show_results
-from lawful_prereg.cli.base import FILE, Json, command, device_option, study_argument, workspace
+from lawful_prereg.cli.base import FILE, command, device_option, study_argument, workspace
+from lawful_prereg.text import Json
 
 if TYPE_CHECKING:
     from lawful_prereg import Workspace

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from lawful_prereg.cli.base import Json
+from lawful_prereg.text import Json
 
 _COLUMNS = {
     "circuit": "tau size delta_suf delta_nec random_suf random_nec components",

@@ -3,8 +3,8 @@
 import json
 from collections.abc import Iterator
 
-from lawful_prereg.cli.base import Json
 from lawful_prereg.cli.show_results import findings, number
+from lawful_prereg.text import Json
 
 _TOKENS_SHOWN = 30
 
@@ -90,8 +90,8 @@ def ran(done: Json) -> Iterator[str]:
         yield f"Sealed {name}: {table['rows']:,} rows{agreement}"
         if table.get("refusal"):
             yield f"  No circuit: {table['refusal']}"
-    for name in done["to_attach"]:
-        yield f"Waiting for `lawful attach {done['study']} {name} FILE`"
+    if names := ", ".join(done["to_attach"]):
+        yield f"Still to be attached: {names}. `lawful status` gives the next command."
     if not done["ran"] and not done["to_attach"]:
         yield f"{done['study']} is sealed already; nothing was run."
     yield _head(done)

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import click
 
-from lawful_prereg.cli.base import Json
 from lawful_prereg.cli.show_circuits import circuit_notes, circuit_rows
+from lawful_prereg.text import Json, waiver_text
 
 _POINTS_SHOWN = 50
 
@@ -29,9 +29,7 @@ def findings(found: list[Json]) -> Iterator[str]:
 def verdict(done: Json, indent: str = "") -> Iterator[str]:
     kind = "confirmatory" if done["confirmatory"] else "not confirmatory"
     yield f"{indent}Verdict: {done['verdict']} ({kind}; evidence: {done['evidence']})"
-    for waiver in done["waivers"]:
-        subject = waiver["subject"] or "any"
-        yield f"{indent}Waiver of {waiver['check']} ({subject}): {waiver['reason']}"
+    yield from (f"{indent}Waiver of {waiver_text(waiver)}" for waiver in done["waivers"])
     if done["siblings"]:
         yield f"{indent}Sibling studies on these prompts: {', '.join(done['siblings'])}"
 

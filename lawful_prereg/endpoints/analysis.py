@@ -11,7 +11,7 @@ from lawful_prereg.endpoints.context import Context
 from lawful_prereg.endpoints.derived import read_rows, summaries
 from lawful_prereg.endpoints.evaluate import select
 from lawful_prereg.endpoints.evidence import evidence_of, exposure_of, is_confirmatory, weakest
-from lawful_prereg.endpoints.verdicts import Json, judge
+from lawful_prereg.endpoints.verdicts import judge
 from lawful_prereg.errors import InvalidInput, Refused, hint
 from lawful_prereg.seal.history import History
 from lawful_prereg.spec.endpoints import Endpoint
@@ -19,6 +19,7 @@ from lawful_prereg.spec.ledger import Amend
 from lawful_prereg.spec.lock import Lock
 from lawful_prereg.store.frames import sorted_by_key
 from lawful_prereg.store.records import Records
+from lawful_prereg.text import Json
 
 
 def require_intact(history: History) -> None:

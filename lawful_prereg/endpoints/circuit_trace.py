@@ -23,9 +23,8 @@ from lawful_prereg.spec.lock import Lock
 from lawful_prereg.stats.arrays import Floats, Undefined
 from lawful_prereg.stats.circuit_search import Components, Search, nested_search
 from lawful_prereg.stats.consistency import SCORES, slopes
-from lawful_prereg.store.records import Records
+from lawful_prereg.store.records import Arrays, Records
 
-Arrays = dict[str, NDArray[Any]]
 Shapes = dict[str, tuple[int, ...]]
 """The axes of each array before the samples."""
 

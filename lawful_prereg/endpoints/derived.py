@@ -6,19 +6,13 @@ import numpy as np
 import polars as pl
 
 from lawful_prereg.endpoints.circuit_tables import DERIVATIONS, CircuitRows, Derivation
-from lawful_prereg.endpoints.circuit_trace import (
-    Arrays,
-    Scorer,
-    Trace,
-    law_measurement,
-    read_outputs,
-)
+from lawful_prereg.endpoints.circuit_trace import Scorer, Trace, law_measurement, read_outputs
 from lawful_prereg.errors import Refused
 from lawful_prereg.seal.history import History
 from lawful_prereg.spec.circuit import TorchModel
 from lawful_prereg.spec.lock import Lock, Table
 from lawful_prereg.store.frames import PlannedRows, schema
-from lawful_prereg.store.records import Records
+from lawful_prereg.store.records import Arrays, Records
 
 
 def part_name(chunk: int) -> str:

@@ -60,13 +60,19 @@ def evidence_of(
     exposures = [found for name in measurements if (found := exposure_of(history, lock, name))]
     if post_hoc:
         rank = POST_HOC if endpoint and endpoint.pass_if else DISPLAY
-    elif any(found.seen for found in exposures):
+    elif any(found.seen for found in exposures) or any(_reanalyses(lock, m) for m in measurements):
         rank = INSPECTED
     elif endpoint and (endpoint.suggested_by or any(endpoint.id in e.suggested for e in exposures)):
         rank = SUGGESTED
     else:
         rank = PROSPECTIVE
     return Evidence(rank, any(lock.tables[name].provenance != "computed" for name in measurements))
+
+
+def _reanalyses(lock: Lock, name: str) -> bool:
+    """Whether a table is made from an earlier study's rows, with no prompt or row of this one."""
+    spec, table = lock.measurement(name), lock.tables[name]
+    return spec.kind == "python" and bool(spec.reads) and not (table.model or table.reads)
 
 
 def is_confirmatory(history: History, lock: Lock) -> bool:

@@ -11,12 +11,12 @@ from typing import Any
 
 import polars as pl
 
-from lawful_prereg.endpoints.verdicts import Json
 from lawful_prereg.errors import InvalidInput
 from lawful_prereg.seal.canonical import MAX_LOCK_BYTES, differences, loads, pretty, read_text
 from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import PARTIAL, StudyPaths, files_under
 from lawful_prereg.store.spreadsheet import to_csv
+from lawful_prereg.text import Json
 
 RESULTS = "results.json"
 PAGE, FIGURES = "report.html", "report"

@@ -1,7 +1,6 @@
 """From numbers to verdicts."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import numpy as np
 import polars as pl
@@ -13,8 +12,8 @@ from lawful_prereg.spec.endpoints import Endpoint, EndpointSet, Rule
 from lawful_prereg.spec.lock import Lock
 from lawful_prereg.stats import METHODS
 from lawful_prereg.stats.multiplicity import adjust
+from lawful_prereg.text import Json
 
-Json = dict[str, Any]
 _NO_NUMBERS: Json = dict.fromkeys(("estimate", "lower", "upper", "p", "units"))
 
 

@@ -11,7 +11,7 @@ from lawful_prereg.engine.request import Point, Reading, Request
 from lawful_prereg.engine.runner import Engine
 from lawful_prereg.engine.states import span_means
 from lawful_prereg.errors import InvalidInput, Problems
-from lawful_prereg.measure.job import Arrays, BaseJob
+from lawful_prereg.measure.job import BaseJob
 from lawful_prereg.measure.lenses import RAW, lens_axis
 from lawful_prereg.measure.planning import Planning, computed_table, distinct_prefixes
 from lawful_prereg.measure.spots import (
@@ -24,6 +24,7 @@ from lawful_prereg.measure.spots import (
 )
 from lawful_prereg.spec.lock import Column, Table
 from lawful_prereg.spec.measurements import Capture
+from lawful_prereg.store.records import Arrays
 
 MAX_NUMBERS = 1 << 32
 

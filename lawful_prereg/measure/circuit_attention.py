@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from lawful_prereg.endpoints.circuit_trace import Arrays
 from lawful_prereg.engine.circuit.bench import Rig
 from lawful_prereg.errors import InvalidInput
 from lawful_prereg.measure.circuit import Perturbed
@@ -10,6 +9,7 @@ from lawful_prereg.measure.law_job import LawJob
 from lawful_prereg.measure.law_planning import LawPlan, LawPlanning
 from lawful_prereg.spec.circuit import CircuitAttention
 from lawful_prereg.spec.lock import Table
+from lawful_prereg.store.records import Arrays
 
 
 def plan(spec: CircuitAttention, planning: LawPlanning) -> Table:

@@ -5,7 +5,6 @@ The probes, and the means that ablate attention, come from the search recordings
 
 import numpy as np
 
-from lawful_prereg.endpoints.circuit_trace import Arrays
 from lawful_prereg.engine.circuit import probes
 from lawful_prereg.engine.circuit.bench import Rig
 from lawful_prereg.errors import InvalidInput
@@ -15,7 +14,7 @@ from lawful_prereg.physics import Array
 from lawful_prereg.spec.circuit import CircuitProbe
 from lawful_prereg.spec.lock import Table
 from lawful_prereg.stats.stream import Stream
-from lawful_prereg.store.records import FITTED
+from lawful_prereg.store.records import FITTED, Arrays
 
 _MEAN = "mean of "
 

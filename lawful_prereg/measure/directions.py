@@ -16,7 +16,6 @@ from lawful_prereg.engine.runner import Engine
 from lawful_prereg.engine.sites import width_at
 from lawful_prereg.engine.states import span_means
 from lawful_prereg.errors import RunFailed
-from lawful_prereg.measure.job import Arrays
 from lawful_prereg.measure.lenses import DIRECT, Lenses
 from lawful_prereg.measure.planning import CHUNK_TOKENS
 from lawful_prereg.spec.directions import ConceptGradient, DifferenceOfMeans, RandomDirections
@@ -24,6 +23,7 @@ from lawful_prereg.spec.lock import Lock, Table, unpack
 from lawful_prereg.spec.measurements import Steering
 from lawful_prereg.stats.arrays import Floats
 from lawful_prereg.stats.stream import Stream
+from lawful_prereg.store.records import Arrays
 
 
 def vector_name(direction: str, layer: int | str) -> str:

@@ -16,13 +16,14 @@ from lawful_prereg.engine.jacobian import record_jacobians
 from lawful_prereg.engine.lens_files import tensor_name
 from lawful_prereg.engine.runner import Engine
 from lawful_prereg.errors import InvalidInput, Problems
-from lawful_prereg.measure.job import Arrays, BaseJob, ReadArrays, arrays_apart
+from lawful_prereg.measure.job import BaseJob, ReadArrays, arrays_apart
 from lawful_prereg.measure.lenses import DIRECT, RAW, lens_file
 from lawful_prereg.measure.planning import Planning, computed_table
 from lawful_prereg.spec.layers import LayerSet
 from lawful_prereg.spec.lenses import FitLens
 from lawful_prereg.spec.lock import Axis, Column, Table, pack, unpack
 from lawful_prereg.stats.stream import Stream
+from lawful_prereg.store.records import Arrays
 
 
 def plan(spec: FitLens, planning: Planning) -> Table:

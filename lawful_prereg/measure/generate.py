@@ -14,7 +14,7 @@ from lawful_prereg.engine.runner import Engine
 from lawful_prereg.engine.softmax import summarise
 from lawful_prereg.errors import InvalidInput, show
 from lawful_prereg.measure.directions import build_directions
-from lawful_prereg.measure.job import Arrays, BaseJob
+from lawful_prereg.measure.job import BaseJob
 from lawful_prereg.measure.planning import (
     Planning,
     computed_table,
@@ -25,6 +25,7 @@ from lawful_prereg.measure.planning import (
 from lawful_prereg.measure.steering import Edits, SteeringPlan
 from lawful_prereg.spec.lock import Axis, Table, pack, unpack
 from lawful_prereg.spec.measurements import ColumnType, Generate
+from lawful_prereg.store.records import Arrays
 
 VALUES: dict[str, ColumnType] = {
     "text": "string",

@@ -12,9 +12,8 @@ from lawful_prereg.engine.runner import Engine
 from lawful_prereg.measure.lenses import Lenses
 from lawful_prereg.spec.lock import Lock, unpack
 from lawful_prereg.stats.stream import Stream
-from lawful_prereg.store.records import FITTED
+from lawful_prereg.store.records import FITTED, Arrays
 
-Arrays = dict[str, NDArray[Any]]
 ReadArrays = Callable[[str], Arrays | None]
 
 

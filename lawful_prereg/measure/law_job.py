@@ -9,7 +9,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from lawful_prereg.endpoints.circuit_trace import Arrays, law_measurement
+from lawful_prereg.endpoints.circuit_trace import law_measurement
 from lawful_prereg.endpoints.derived import derivation
 from lawful_prereg.engine.circuit.bench import Rig
 from lawful_prereg.engine.circuit.network import Network
@@ -25,7 +25,7 @@ from lawful_prereg.spec.circuit import Circuit, TorchModel
 from lawful_prereg.spec.laws import Doppler, Sources
 from lawful_prereg.spec.lock import Lock
 from lawful_prereg.stats.stream import Stream
-from lawful_prereg.store.records import Records
+from lawful_prereg.store.records import Arrays, Records
 
 TOLERANCE = 1e-3
 """How far two computations of an output may differ, as a share of the largest one."""

@@ -14,12 +14,12 @@ from lawful_prereg.errors import InvalidInput, Problems, hint, show
 from lawful_prereg.measure import planning as shapes
 from lawful_prereg.measure import score, steer
 from lawful_prereg.measure.donors import choose_donors
-from lawful_prereg.measure.job import Arrays
 from lawful_prereg.measure.planning import Planning, Prompt
 from lawful_prereg.measure.spots import Spot, find_spots, point_at, site_axis, span_job, spot_axis
 from lawful_prereg.spec.base import repeated
 from lawful_prereg.spec.lock import Axis, Table
 from lawful_prereg.spec.measurements import Patch
+from lawful_prereg.store.records import Arrays
 
 
 class _Pair(NamedTuple):

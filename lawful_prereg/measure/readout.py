@@ -21,8 +21,8 @@ from lawful_prereg.engine.softmax import summarise
 from lawful_prereg.engine.vocabulary import ranks_of, top_tokens
 from lawful_prereg.measure import score
 from lawful_prereg.measure.capture import seen_through
-from lawful_prereg.measure.job import Arrays
 from lawful_prereg.measure.readout_plan import plan as plan
+from lawful_prereg.store.records import Arrays
 
 _LOGITS_AT_ONCE = 7 << 20
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from lawful_prereg.engine.answers import Answered, Question, answer
 from lawful_prereg.engine.runner import Engine
 from lawful_prereg.errors import InvalidInput, show
-from lawful_prereg.measure.job import Arrays, BaseJob
+from lawful_prereg.measure.job import BaseJob
 from lawful_prereg.measure.planning import (
     Planning,
     Prompt,
@@ -21,6 +21,7 @@ from lawful_prereg.measure.planning import (
 )
 from lawful_prereg.spec import measurements
 from lawful_prereg.spec.lock import Table, pack, unpack
+from lawful_prereg.store.records import Arrays
 
 VALUES: dict[str, measurements.ColumnType] = {
     "logp_positive": "number",

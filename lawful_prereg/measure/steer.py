@@ -16,7 +16,6 @@ from lawful_prereg.engine.runner import Engine
 from lawful_prereg.errors import Problems
 from lawful_prereg.measure import score
 from lawful_prereg.measure.directions import build_directions
-from lawful_prereg.measure.job import Arrays
 from lawful_prereg.measure.planning import (
     Planning,
     computed_table,
@@ -28,6 +27,7 @@ from lawful_prereg.measure.steering import Edits, SteeringPlan
 from lawful_prereg.spec.lock import Table
 from lawful_prereg.spec.measurements import ColumnType, Steer
 from lawful_prereg.stats.arrays import group_means
+from lawful_prereg.store.records import Arrays
 
 VALUES: dict[str, ColumnType] = {"kl": "number", "state_norm": "number", "edit_norm": "number"}
 

@@ -8,11 +8,11 @@ import torch
 from lawful_prereg.engine.request import Edit, Point
 from lawful_prereg.errors import Problems
 from lawful_prereg.measure.directions import vector_name
-from lawful_prereg.measure.job import Arrays
 from lawful_prereg.measure.planning import Planning, Prompt, labelled_axis
 from lawful_prereg.spec.directions import member_labels
 from lawful_prereg.spec.lock import Axis, Table
 from lawful_prereg.spec.measurements import Steering
+from lawful_prereg.store.records import Arrays
 
 
 class SteeringPlan:

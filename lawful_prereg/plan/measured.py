@@ -8,13 +8,14 @@ from lawful_prereg.measure import kind_module
 from lawful_prereg.plan.draft import Draft
 from lawful_prereg.plan.earlier import Earlier
 from lawful_prereg.plan.folders import find_model, local_folder
+from lawful_prereg.plan.imports import local_files
 from lawful_prereg.plan.planner import Planner
 from lawful_prereg.seal.canonical import digest_json
 from lawful_prereg.seal.pins import model_changes, pin_model_files, pinned_file_changes
 from lawful_prereg.spec.circuit import LawMeasurement
 from lawful_prereg.spec.lock import Encoding, Lock, PinnedModel, Table, pack
 from lawful_prereg.spec.measurements import Measurement
-from lawful_prereg.spec.protocol import LanguageModel
+from lawful_prereg.spec.protocol import LanguageModel, Protocol
 from lawful_prereg.spec.unions import MODEL, table_name
 
 FIELDS = (
@@ -189,8 +190,16 @@ def _same_inputs(draft: Draft, lock: Lock) -> bool:
         == [*then.manifests.prompts, *then.manifests.layers, *then.manifests.directions]
         and all(draft.sources[name].digest == lock.sources[name].digest for name in manifests)
         and not any(pinned_file_changes(draft.paths, lock))
+        and all({*local_files(draft.paths.root, f)} <= lock.files.keys() for f in _code(now))
         and not any(any(model_changes(m, folder)) for m, folder in folders if folder.is_dir())
     )
+
+
+def _code(protocol: Protocol) -> list[str]:
+    """The Python files that a protocol names. They may import one that is new since the lock."""
+    holders = [protocol.model, *(getattr(spec, "law", None) for spec in protocol.measurements)]
+    named = [spec.file for spec in protocol.measurements if spec.kind == "python"]
+    return named + [file for holder in holders if (file := getattr(holder, "code", None))]
 
 
 def binding(draft: Draft, measured: dict[str, Any], name: str) -> str:

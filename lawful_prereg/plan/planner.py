@@ -22,7 +22,7 @@ from lawful_prereg.spec.layers import LayerSet
 from lawful_prereg.spec.lenses import FitLens
 from lawful_prereg.spec.lock import Axis, Design, PinnedLens, PinnedModel, Table, pack
 from lawful_prereg.spec.measurements import Marker, Position
-from lawful_prereg.spec.prompts import Answers
+from lawful_prereg.spec.prompts import Answers, merged_synonyms
 from lawful_prereg.spec.protocol import Use
 from lawful_prereg.store.frames import DTYPES
 
@@ -47,10 +47,7 @@ class Planner:
         self.items = draft.items
         self.recipes: dict[str, Direction] = {}
         self.lenses: dict[str, PinnedLens] = {}
-        self.synonyms: dict[str, list[str]] = {}
-        for term, words in (pair for m, _ in draft.prompts for pair in m.synonyms.items()):
-            known = self.synonyms.get(term, [])
-            self.synonyms[term] = known + [word for word in words if word not in known]
+        self.synonyms = merged_synonyms([manifest for manifest, _ in draft.prompts])
         self.tokens: dict[str, Any] = {}
         """What answers, concept words and markers became, for `check` to show."""
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from lawful_prereg.endpoints.verdicts import Json
 from lawful_prereg.report.charts import Chart, Curves, Grid, Series, Strip, Strips
 from lawful_prereg.report.text import level
+from lawful_prereg.text import Json
 
 
 def circuit_charts(name: str, found: Json, components: list[str]) -> list[Chart]:

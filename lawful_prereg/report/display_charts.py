@@ -9,7 +9,6 @@ import polars as pl
 from lawful_prereg.endpoints.context import Context
 from lawful_prereg.endpoints.pipeline import run_steps
 from lawful_prereg.endpoints.sheet import OTHER, VALUE, meanings
-from lawful_prereg.endpoints.verdicts import Json
 from lawful_prereg.endpoints.word_lists import SHOWN
 from lawful_prereg.report.charts import Chart, Curves, Series, Stream, each_group
 from lawful_prereg.report.endpoint_charts import endpoint_chart
@@ -18,6 +17,7 @@ from lawful_prereg.spec import array_steps, word_steps
 from lawful_prereg.spec.endpoints import Endpoint
 from lawful_prereg.spec.lock import Lock
 from lawful_prereg.spec.steps import Join
+from lawful_prereg.text import Json
 
 _MOST_NODES, _MOST_CLASSES = 300, 12
 

@@ -15,7 +15,8 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from lawful_prereg.report.charts import Chart, Curves, Grid, Panel, Span, Stream, Strips
-from lawful_prereg.report.text import level, visible
+from lawful_prereg.report.text import level
+from lawful_prereg.text import visible
 
 WIDTH = 4.6
 """Inches: at this width the text can still be read on a phone."""

@@ -6,7 +6,6 @@ import polars as pl
 
 from lawful_prereg.endpoints.matching import among
 from lawful_prereg.endpoints.sheet import VALUE, meanings
-from lawful_prereg.endpoints.verdicts import Json
 from lawful_prereg.endpoints.word_lists import SHOWN
 from lawful_prereg.report.charts import Chart, Curves, Grid, Panel, Series, Span, Strip, Strips
 from lawful_prereg.report.tables import interval
@@ -15,6 +14,7 @@ from lawful_prereg.spec import inference
 from lawful_prereg.spec.base import Scalar
 from lawful_prereg.spec.endpoints import Endpoint, Selection
 from lawful_prereg.spec.steps import listed
+from lawful_prereg.text import Json
 
 _MOST_ROWS = 16
 _NAMES = {

@@ -7,10 +7,11 @@ import jinja2
 
 from lawful_prereg import __version__
 from lawful_prereg.report import tables, text
+from lawful_prereg.text import counted, visible
 
 
 def render(template: str, **values: Any) -> str:
-    return text.visible(_environment().get_template(template).render(values))
+    return visible(_environment().get_template(template).render(values))
 
 
 @functools.cache
@@ -22,7 +23,7 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    for function in (text.number, text.level, text.counted):
+    for function in (text.number, text.level, counted):
         environment.filters[function.__name__] = function
     environment.globals |= {"tables": tables, "version": __version__}
     return environment

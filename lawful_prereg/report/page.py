@@ -5,7 +5,6 @@ from typing import Any
 
 from lawful_prereg.endpoints.analysis import loader
 from lawful_prereg.endpoints.outputs import FIGURES, PAGE
-from lawful_prereg.endpoints.verdicts import Json
 from lawful_prereg.report import sentences
 from lawful_prereg.report.charts import Chart
 from lawful_prereg.report.circuit_charts import circuit_charts
@@ -15,11 +14,11 @@ from lawful_prereg.report.endpoint_charts import selection_chart
 from lawful_prereg.report.markup import render
 from lawful_prereg.report.measurement_charts import measurement_charts
 from lawful_prereg.report.tables import by_role, endpoint_frame, endpoint_latex
-from lawful_prereg.report.text import counted
 from lawful_prereg.seal.history import History
 from lawful_prereg.spec.lock import Lock
 from lawful_prereg.store.records import Records
 from lawful_prereg.store.spreadsheet import to_csv
+from lawful_prereg.text import Json, counted
 
 
 def build_report(history: History, results: Json, audit: Json) -> dict[str, bytes]:

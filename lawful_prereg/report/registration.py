@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from lawful_prereg.errors import show
 from lawful_prereg.report import sentences
-from lawful_prereg.report.tables import waiver_text
 from lawful_prereg.seal.history import History
 from lawful_prereg.spec.circuit import TorchModel
 from lawful_prereg.spec.ledger import Amend, Locking
 from lawful_prereg.spec.lock import Lock
+from lawful_prereg.text import waiver_text
 
 _EXAMPLES = 5
 

@@ -5,6 +5,7 @@ from lawful_prereg.spec import array_steps, inference, steps
 from lawful_prereg.spec.conditions import Match, as_condition
 from lawful_prereg.spec.endpoints import Endpoint, Selection
 from lawful_prereg.spec.prompts import as_text
+from lawful_prereg.text import after
 
 _STATISTICS = {
     "difference": "the difference of means",
@@ -38,13 +39,16 @@ def describe_endpoint(endpoint: Endpoint) -> str:
             "Clopper-Pearson interval"
             if interval.method == "clopper_pearson"
             else f"{interval.method}{' two-stage' * (interval.stages == 2)} bootstrap interval "
-            f"({interval.resamples:,} resamples{_listed(', stratified by ', interval.strata)})"
+            f"({interval.resamples:,} resamples{after('stratified by', interval.strata)})"
         )
         parts.append(f"Give a {100 * interval.level:g}% {method}.")
     if test := endpoint.test:
         moved = f" of {test.relabel}" if hasattr(test, "relabel") else ""
+        if isinstance(test, inference.Structured):
+            followers = [f"{other.relabel} of {other.entity}" for other in test.also]
+            moved += f" between the levels of {test.entity}{after('along with', followers)}"
         moved += f" before {test.before}" if hasattr(test, "before") else ""
-        moved += _listed(" within ", getattr(test, "within", []))
+        moved += after("within", getattr(test, "within", []))
         moved += f", on the maximum over {endpoint.over}" * endpoint.maximum
         parts.append(f"Use {_TESTS[test.method]}{moved}, {_SIDES[test.alternative]}.")
     return " ".join(parts)
@@ -71,10 +75,10 @@ def describe_pipeline(pipeline: steps.Pipeline) -> str:
 
 
 def describe_match(match: Match) -> str:
-    signs, parts = {"gt": ">", "ge": ">=", "lt": "<", "le": "<="}, []
+    parts = []
     for column, entry in match.items():
         condition = as_condition(entry)
-        parts += [f"{column} {signs[op.__name__]} {bound:g}" for op, bound in condition.limits()]
+        parts += [f"{column} {limit}" for limit in condition.spelt()]
         for words, levels in (("is", condition.in_), ("is not", condition.not_in)):
             parts += [f"{column} {words} {' or '.join(map(as_text, levels))}"] if levels else []
         for words, other in (
@@ -83,10 +87,6 @@ def describe_match(match: Match) -> str:
         ):
             parts += [f"{column} {words} {other}"] if other else []
     return " and ".join(parts)
-
-
-def _listed(prefix: str, names: list[str]) -> str:
-    return prefix + " and ".join(names) if names else ""
 
 
 def _sides(sides: steps.Sides, word: str) -> str:
@@ -106,7 +106,7 @@ def _statistic(statistic: inference.Statistic) -> str:
 
 
 def _step(step: steps.Step) -> str:
-    by = _listed(" for each ", getattr(step, "by", []))
+    by = after("for each", getattr(step, "by", []))
     match step:
         case steps.Where():
             return f"keep rows where {describe_match(step.match)}"
@@ -133,11 +133,11 @@ def _step(step: steps.Step) -> str:
         case steps.Pair():
             return f"call each unordered pair of {' and '.join(step.columns)} {step.as_}"
         case steps.Join():
-            return f"join as {step.as_}{_listed(' on ', step.on)} ({describe_pipeline(step)})"
+            return f"join as {step.as_}{after('on', step.on)} ({describe_pipeline(step)})"
         case steps.Project():
             return (
                 f"project on the mean vector of {_sides(step, 'minus that of')}"
-                f"{_listed(' for each ', step.on)} ({describe_pipeline(step)})"
+                f"{after('for each', step.on)} ({describe_pipeline(step)})"
             )
         case steps.Stack():
             others = (f"{name} ({describe_pipeline(p)})" for name, p in sorted(step.others.items()))

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from lawful_prereg.endpoints.verdicts import Json
 from lawful_prereg.report.charts import Span
-from lawful_prereg.report.text import counted, latex, level, number
+from lawful_prereg.report.text import latex, level, number
 from lawful_prereg.spec.prompts import as_text
+from lawful_prereg.text import Json, counted, waiver_text
 
 _ROLES = ("primary", "validity", "secondary", "exploratory")
 _SCHEMA = pl.Schema(
@@ -47,10 +47,6 @@ def cells(point: Json) -> list[str]:
         p,
         units,
     ]
-
-
-def waiver_text(waiver: Json) -> str:
-    return f"{waiver['check']} ({waiver['subject'] or 'any'}): {waiver['reason']}"
 
 
 def endpoint_frame(results: Json) -> pl.DataFrame:

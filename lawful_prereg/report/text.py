@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from lawful_prereg.spec.prompts import as_text
+from lawful_prereg.text import visible
 
-_HIDDEN = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
 _LATEX = str.maketrans(
     {sign: f"\\{sign}" for sign in "&%$#_{}"}
     | {
@@ -23,11 +23,6 @@ _LATEX = str.maketrans(
 )
 
 
-def visible(text: str) -> str:
-    """Control characters, which could hide or reorder text, are spelt out. Line breaks stay."""
-    return _HIDDEN.sub(lambda found: ascii(found[0])[1:-1], text)
-
-
 def latex(text: str) -> str:
     return re.sub("-(?=-)", "-{}", visible(text).translate(_LATEX))
 
@@ -38,7 +33,3 @@ def number(value: float | None) -> str:
 
 def level(value: Any) -> str:
     return f"{value:g}" if isinstance(value, float) else as_text(value)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

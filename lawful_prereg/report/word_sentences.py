@@ -2,6 +2,7 @@
 
 from lawful_prereg.errors import show
 from lawful_prereg.spec import word_steps as steps
+from lawful_prereg.text import after
 
 _WEIGHTS = {
     "idf": "multiply the weights by ln(N / f)",
@@ -11,12 +12,8 @@ _WEIGHTS = {
 }
 
 
-def _after(prefix: str, names: list[str]) -> str:
-    return f" {prefix} {' and '.join(names)}" if names else ""
-
-
 def describe(step: steps.WordStep) -> str:
-    by = _after("for each", getattr(step, "by", []))
+    by = after("for each", getattr(step, "by", []))
     match step:
         case steps.Recovery():
             what = "pass@k" if step.step == "pass_at" else "the area under pass@k over ln k"
@@ -31,7 +28,7 @@ def describe(step: steps.WordStep) -> str:
         case steps.RankedWords():
             return f"list the words in the order of {step.column}{by}"
         case steps.DropWords():
-            return f"drop {len(step.words)} listed words{_after('and those in', step.columns)}"
+            return f"drop {len(step.words)} listed words{after('and those in', step.columns)}"
         case steps.PromptFilter():
             return f"apply each prompt filter of {', '.join(step.filters)}"
         case steps.Merge():
@@ -44,14 +41,14 @@ def describe(step: steps.WordStep) -> str:
         case steps.Enrichment():
             return (
                 f"count the words enriched in each {step.column}{by}, by {step.resamples:,} "
-                f"permutations{_after('within', step.within)} and Benjamini-Hochberg at "
+                f"permutations{after('within', step.within)} and Benjamini-Hochberg at "
                 f"{step.false_discovery_rate:g}"
             )
         case steps.Streams():
             window = " from {:g} to {:g}".format(*step.window) if step.window else ""
             return f"keep the {step.count} words of most area along {step.column}{window}{by}"
         case steps.TermsFound():
-            alike = _after("for the same", step.on)
+            alike = after("for the same", step.on)
             return f"count the words that are terms of {step.measurement}{alike}"
         case steps.SpellWords():
             return "spell the list out" + " with each word's support" * step.support

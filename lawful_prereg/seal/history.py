@@ -63,6 +63,8 @@ class History:
         self.ledger = Ledger.read(paths.ledger, paths.study, paths.name(paths.ledger))
         self.locks: list[Lock] = []
         self.digests: list[str] = []
+        self.existed: list[State] = []
+        """At each amendment."""
         self._attempts: dict[tuple[str, int], Progress] = {}
         self._first_output: Lock | None = None
         self._environment: events.Environment = {}
@@ -176,6 +178,7 @@ class History:
         match body:
             case events.Freeze() | events.Amend():
                 require(body.version == len(self.locks) + 1, "skips or repeats a version")
+                self.existed += [self.state] if self.locks else []
                 self._add_lock(body)
             case events.Start():
                 require(body.version == self.lock.version, "starts a lock that is not in force")

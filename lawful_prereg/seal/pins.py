@@ -75,7 +75,9 @@ def lock_changes(before: Lock, after: Lock) -> list[str]:
             }
             for alias, model in lock.models.items()
         }
-        return {name: source.content for name, source in lock.sources.items()} | lock.files | models
+        chosen = {f"{k.selection} of {k.study}": k.chosen for k in lock.links if k.selection}
+        sources = {name: source.content for name, source in lock.sources.items()}
+        return sources | lock.files | models | chosen
 
     old, new, lines = inputs(before), inputs(after), []
     for name in sorted(old.keys() | new.keys()):

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from lawful_prereg.errors import InvalidInput, hint, show
@@ -127,6 +127,10 @@ def distinct(values: list[Any]) -> list[Any]:
     if twice := repeated(values):
         raise ValueError(f"{show(twice[0])} is listed twice")
     return values
+
+
+Names = Annotated[list[Name], Field(min_length=1), AfterValidator(distinct)]
+Texts = Annotated[list[Text], Field(min_length=1), AfterValidator(distinct)]
 
 
 def exactly_one(spec: Spec, *names: str) -> None:

@@ -23,6 +23,10 @@ class _Limits(Spec):
         bounds = {name: getattr(self, name) for name in ("gt", "ge", "lt", "le")}
         return [(getattr(operator, n), bound) for n, bound in bounds.items() if bound is not None]
 
+    def spelt(self) -> list[str]:
+        signs = {"gt": ">", "ge": ">=", "lt": "<", "le": "<="}
+        return [f"{signs[op.__name__]} {bound:g}" for op, bound in self.limits()]
+
 
 class Bounds(_Limits):
     """A number passes when every given comparison holds."""
@@ -44,8 +48,7 @@ class Bounds(_Limits):
         )
 
     def __str__(self) -> str:
-        signs = {"gt": ">", "ge": ">=", "lt": "<", "le": "<="}
-        return " and ".join(f"{signs[op.__name__]} {bound:g}" for op, bound in self.limits())
+        return " and ".join(self.spelt())
 
 
 class Condition(_Limits):

@@ -4,12 +4,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from lawful_prereg.spec.base import File, Labels, Name, Spec, Text, distinct, exactly_one
+from lawful_prereg.spec.base import File, Labels, Name, Spec, Text, Texts, distinct, exactly_one
 from lawful_prereg.spec.conditions import Match
 from lawful_prereg.spec.measurements import Marker
 from lawful_prereg.spec.prompts import Rendering
-
-Texts = Annotated[list[Text], Field(min_length=1), AfterValidator(distinct)]
 
 
 class _Recipe(Spec):

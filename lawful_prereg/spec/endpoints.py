@@ -2,15 +2,13 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from lawful_prereg.spec.array_steps import Classifier
-from lawful_prereg.spec.base import File, Name, Spec, Text, distinct, exactly_one
+from lawful_prereg.spec.base import File, Name, Names, Spec, Text, exactly_one
 from lawful_prereg.spec.conditions import Bounds
 from lawful_prereg.spec.inference import Interval, Permutation, Statistic, Test
 from lawful_prereg.spec.steps import Columns, Pipeline
-
-Names = Annotated[list[Name], Field(min_length=1), AfterValidator(distinct)]
 
 _TESTS: dict[str | None, tuple[str, ...]] = {
     "sign_flip": ("mean",),

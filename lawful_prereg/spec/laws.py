@@ -4,10 +4,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from lawful_prereg.spec.base import Name, Spec, Text, distinct
+from lawful_prereg.spec.base import Name, Spec, Text, Texts, distinct
 
 Positive = Annotated[float, Field(gt=0)]
-Texts = Annotated[list[Text], Field(min_length=1), AfterValidator(distinct)]
 Units = Literal["m", "cm", "mm"]
 
 

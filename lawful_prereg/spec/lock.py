@@ -15,6 +15,7 @@ from lawful_prereg.spec.measurements import ColumnType, Measurement
 from lawful_prereg.spec.prompts import Item
 from lawful_prereg.spec.protocol import Attention, DesignCheck, Dtype, LeakageCheck, Protocol, Use
 from lawful_prereg.spec.unions import MODEL, readable
+from lawful_prereg.text import counted
 
 RECIPE_RECORDS = 1000
 TokenIds = str
@@ -248,8 +249,8 @@ class Lock(Spec):
     def notes(self) -> list[str]:
         """Limits that are shown with the results."""
         short = [
-            f"the lens {name} is fitted on {lens.records:,} records, below the {RECIPE_RECORDS:,} "
-            "of the paper's recipe"
+            f"the lens {name} is fitted on {counted(lens.records, 'record')}, below the "
+            f"{RECIPE_RECORDS:,} of the paper's recipe"
             for name, lens in self.lenses.items()
             if lens.records < RECIPE_RECORDS
         ]

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
-from lawful_prereg.spec.base import Labels, Name, Scalar, Spec, Text, distinct, exactly_one
+from lawful_prereg.spec.base import Labels, Name, Names, Scalar, Spec, Text, distinct, exactly_one
 from lawful_prereg.spec.circuit import LawMeasurement
 from lawful_prereg.spec.lenses import FitLens
 from lawful_prereg.spec.prompts import Answers
@@ -12,7 +12,6 @@ from lawful_prereg.spec.rating import Rating
 
 ColumnType = Literal["string", "number", "integer", "boolean"]
 Levels = Annotated[list[Scalar], Field(min_length=1), AfterValidator(distinct)]
-Names = Annotated[list[Name], Field(min_length=1), AfterValidator(distinct)]
 Site = Literal["output", "input", "attention", "mlp", "head"]
 """A block's output or input, what its attention or MLP adds, or one head before the projection."""
 

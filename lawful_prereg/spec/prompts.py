@@ -174,5 +174,13 @@ def _fill(template: str, base: Item | None, cell: tuple[tuple[str, Level], ...])
     )
 
 
+def merged_synonyms(manifests: list[PromptsManifest]) -> dict[str, list[str]]:
+    merged: dict[str, list[str]] = {}
+    for term, words in (pair for manifest in manifests for pair in manifest.synonyms.items()):
+        known = merged.get(term, [])
+        merged[term] = known + [word for word in words if word not in known]
+    return merged
+
+
 def as_text(value: Scalar | None) -> str:
     return value if isinstance(value, str) else show(value)

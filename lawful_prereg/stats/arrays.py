@@ -67,6 +67,14 @@ def per_group(values: Ints, groups: Ints) -> Ints | None:
     return shared if (shared[groups] == values).all() else None
 
 
+def mixed(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's step and multiplications, without its last shift."""
+    words = words + np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        words = (words ^ (words >> np.uint64(shift))) * np.uint64(factor)
+    return words
+
+
 def keep_heap() -> None:
     """Stop glibc from handing each freed temporary back to the system, to be faulted in again.
 

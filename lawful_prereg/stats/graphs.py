@@ -5,7 +5,16 @@ import itertools
 import numpy as np
 from numpy.typing import NDArray
 
-from lawful_prereg.stats.arrays import TIE, Floats, Ints, Undefined, dense, magnitude, snapped
+from lawful_prereg.stats.arrays import (
+    TIE,
+    Floats,
+    Ints,
+    Undefined,
+    dense,
+    magnitude,
+    mixed,
+    snapped,
+)
 from lawful_prereg.stats.vectors import difference, unit
 
 Mask = NDArray[np.bool_]
@@ -84,15 +93,15 @@ def weisfeiler_lehman(
     `labels` and `graphs` describe the nodes, and `groups` the graphs. A pattern is a 64-bit hash of
     a node's last pattern and of the multisets at the ends of its edges out and in.
     """
-    patterns = [_mixed(labels.astype(np.uint64))]
+    patterns = [_hashed(labels.astype(np.uint64))]
     for _ in range(height):
         new = last = patterns[-1]
         for here, there in ((sources, targets), (targets, sources)):
-            new = _mixed(new)
+            new = _hashed(new)
             np.add.at(new, here, last[there])
-        patterns.append(_mixed(new))
+        patterns.append(_hashed(new))
     owners = np.tile(graphs, height + 1)
-    features = dense(np.concatenate(patterns) + _mixed(groups[owners].astype(np.uint64)))
+    features = dense(np.concatenate(patterns) + _hashed(groups[owners].astype(np.uint64)))
     cells, counts = np.unique(features * len(groups) + owners, return_counts=True)
     feature, owner = np.divmod(cells, len(groups))
     shares = counts / np.sqrt(np.bincount(owner, counts * counts))[owner]
@@ -100,11 +109,8 @@ def weisfeiler_lehman(
     return np.asarray(others / (np.bincount(groups)[groups] - 1))
 
 
-def _mixed(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's output function."""
-    words = words + np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        words = (words ^ (words >> np.uint64(shift))) * np.uint64(factor)
+def _hashed(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    words = mixed(words)
     return words ^ (words >> np.uint64(31))
 
 

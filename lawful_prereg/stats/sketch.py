@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lawful_prereg.stats.arrays import mixed
+
 _KEPT, _SHARED = 32, 2
 
 
@@ -14,9 +16,7 @@ def sketch(rows: NDArray[Any]) -> str:
     words = np.ascontiguousarray(rows + 0.0, dtype="<f4").view("<u4").astype(np.uint64)
     hashes = np.zeros(len(words), dtype=np.uint64)
     for column in words.T:
-        hashes += column + np.uint64(0x9E3779B97F4A7C15)
-        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):  # SplitMix64.
-            hashes = (hashes ^ (hashes >> np.uint64(shift))) * np.uint64(factor)
+        hashes = mixed(hashes + column)
     return " ".join(f"{int(h) & (1 << 48) - 1:012x}" for h in np.unique(hashes)[:_KEPT])
 
 

@@ -19,6 +19,7 @@ from lawful_prereg.spec.ledger import Attach, Blind, Environment, Part, Recheck,
 from lawful_prereg.spec.lock import Lock
 from lawful_prereg.store.frames import PlannedRows, schema
 
+Arrays = dict[str, NDArray[Any]]
 Values = Mapping[str, Sequence[Any] | NDArray[Any]]
 FITTED = "fitted"
 """The name of the arrays that a measurement builds before its rows, such as its directions."""
@@ -77,14 +78,12 @@ class Records:
         stored["salt"] = salt
         self.history.commit(Attach(**self._bound, **stored, source=source, environment=environment))
 
-    def arrays_piece(self, name: str, arrays: dict[str, NDArray[Any]]) -> Piece:
+    def arrays_piece(self, name: str, arrays: Arrays) -> Piece:
         arrays = {key: np.asarray(array, order="C") for key, array in arrays.items()}
         data = safetensors.numpy.save(arrays, metadata={_BINDING: self.attempt.binding})
         return Piece(f"{name}.safetensors", data)
 
-    def write_arrays(
-        self, name: str, arrays: dict[str, NDArray[Any]], self_check: float | None = None
-    ) -> None:
+    def write_arrays(self, name: str, arrays: Arrays, self_check: float | None = None) -> None:
         if arrays:
             self.commit(self.arrays_piece(name, arrays)._replace(self_check=self_check))
 
@@ -99,7 +98,7 @@ class Records:
     def seal(self) -> None:
         self.history.commit(Seal(**self._bound, rows=self.table.rows))
 
-    def read_arrays(self, name: str) -> dict[str, NDArray[Any]] | None:
+    def read_arrays(self, name: str) -> Arrays | None:
         file = f"{name}.safetensors"
         return safetensors.numpy.load(self._read(file)) if file in self.progress.files else None
 
@@ -121,7 +120,7 @@ class Records:
             raise self._refusal(file, problem)
         return frame
 
-    def values_at(self, rows: Sequence[int]) -> dict[str, NDArray[Any]]:
+    def values_at(self, rows: Sequence[int]) -> Arrays:
         """The stored values of some rows, given in rising order."""
         frame = pl.concat(
             self.read_chunk(chunk)[[row - self.table.span(chunk).start for row in group]]

@@ -6,7 +6,7 @@ from typing import Any
 
 from lawful_prereg.audit.outside import Trust
 from lawful_prereg.audit.study import Auditor
-from lawful_prereg.endpoints.analysis import build_results, require_intact
+from lawful_prereg.endpoints.analysis import require_intact
 from lawful_prereg.endpoints.outputs import analysis_files
 from lawful_prereg.errors import InvalidInput, Refused
 from lawful_prereg.seal.canonical import digest_file, pretty
@@ -34,7 +34,7 @@ def bundle(paths: StudyPaths, file: Path) -> dict[str, Any]:
     members: dict[str, Path | bytes] = {}
     related = set()
     for study, audit in auditor.done.items():
-        members |= _whole(each := History(StudyPaths(paths.root, study)))
+        members |= _whole(each := History(StudyPaths(paths.root, study)), audit.results)
         related |= {*audit.siblings, *each.exposed_by()}
     for study in related - auditor.done.keys():
         if (other := StudyPaths(paths.root, study)).frozen.exists():
@@ -60,15 +60,15 @@ def _frozen(history: History) -> dict[str, Path | bytes]:
     return {paths.name(file): file for file in files}
 
 
-def _whole(history: History) -> dict[str, Path | bytes]:
+def _whole(history: History, results: dict[str, Any]) -> dict[str, Path | bytes]:
     paths = history.paths
     members = _frozen(history) | {paths.name(file): file for file in history.committed()}
     members |= {Path(n).as_posix(): pretty(s.content) for n, s in history.lock.sources.items()}
     members |= {Path(name).as_posix(): inside(paths.root, name) for name in history.lock.files}
     for name in (*map(paths.name, history.withheld()), *history.lock.withheld):
         del members[name]
-    if not history.unsealed():
-        rebuilt = analysis_files(build_results(history))
+    if results:
+        rebuilt = analysis_files(results)
         members |= {paths.name(paths.analysis / name): data for name, data in rebuilt.items()}
     return members
 

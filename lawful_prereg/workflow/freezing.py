@@ -1,7 +1,5 @@
 """`check`, `freeze`, `amend` and `diff`."""
 
-from typing import Any
-
 from lawful_prereg.audit.exposure import exposure, neighbours
 from lawful_prereg.audit.recordings import inputs_of
 from lawful_prereg.endpoints.outputs import clear_analysis
@@ -11,10 +9,9 @@ from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import StudyPaths, files_under
 from lawful_prereg.seal.pins import draft_changes, lock_changes
 from lawful_prereg.seal.writer import commit_amendment, commit_freeze
+from lawful_prereg.text import Json
 from lawful_prereg.workflow.environment import environment
 from lawful_prereg.workflow.folders import protect_line_ends
-
-Json = dict[str, Any]
 
 
 def check(paths: StudyPaths) -> Json:

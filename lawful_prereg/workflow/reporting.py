@@ -6,7 +6,7 @@ from typing import Any
 from lawful_prereg.audit.outside import Trust
 from lawful_prereg.audit.study import Auditor
 from lawful_prereg.endpoints import outputs
-from lawful_prereg.endpoints.analysis import build_results, require_intact
+from lawful_prereg.endpoints.analysis import require_intact
 from lawful_prereg.errors import InvalidInput, Refused
 from lawful_prereg.report.page import build_report
 from lawful_prereg.seal.canonical import MAX_LOCK_BYTES, read_json
@@ -35,12 +35,11 @@ def _write(paths: StudyPaths, folder: Path) -> dict[str, Any]:
     require_intact(history)
     if (audit := Auditor(Trust()).audit(paths)).broken:
         raise Refused(*audit.broken)
-    stored, files = paths.analysis / outputs.RESULTS, {}
+    stored, results, files = paths.analysis / outputs.RESULTS, audit.results, {}
     if stored.exists():  # The audit has just compared it with the records.
         results = read_json(stored, paths.name(stored), MAX_LOCK_BYTES)
-    else:
-        results = build_results(history)
-        files = outputs.analysis_files(results) if folder == paths.analysis else {}
+    elif folder == paths.analysis:
+        files = outputs.analysis_files(results)
     about_files = (*outputs.unchecked_report(paths), "no analysis is stored")
     audit.notes = [note for note in audit.notes if not note.startswith(about_files)]
     files |= build_report(history, results, audit.dump())

@@ -51,6 +51,8 @@ def status(paths: StudyPaths) -> dict[str, Any]:
         due = [
             name for name, own in lock["attempts"].items() if (name, own["number"]) not in sealed
         ]
+        ratings = {m["id"] for m in lock["protocol"]["measurements"] if m["kind"] == "rating"}
+        due.sort(key=ratings.__contains__)
         attached = all(lock["tables"][name]["provenance"] == "attached" for name in due)
     except _UNREADABLE:
         problem = f"{paths.name(paths.lock(version))}: cannot be read"
@@ -60,6 +62,13 @@ def status(paths: StudyPaths) -> dict[str, Any]:
     if due:
         begun = any(getattr(body, "chunk", None) is not None for body in bodies)
         command = f"attach {study} {due[0]} FILE" if attached else f"run {study}"
+        blinded = {(b.measurement, b.attempt) for b in bodies if isinstance(b, events.Blind)}
+        if (
+            attached
+            and due[0] in ratings
+            and (due[0], lock["attempts"][due[0]]["number"]) not in blinded
+        ):
+            command = f"blind {study} {due[0]} FOLDER"
         return stands("run in part" if begun else "frozen", command)
     try:
         results = json.loads(read_text(paths.analysis / "results.json", "results", MAX_LOCK_BYTES))

@@ -7,12 +7,12 @@ from typing import Any
 from lawful_prereg.errors import InvalidInput, hint, show
 from lawful_prereg.seal.canonical import loads, pretty, read_json
 from lawful_prereg.seal.layout import StudyPaths, all_studies, write_whole
+from lawful_prereg.text import Json
 
 _PACKAGE = Path(__file__).parents[1]
 SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
 """A wheel holds the checkout's drafts, in the checkout's layout."""
 _FILES = ("manifests/", "models/", "code/")
-Json = dict[str, Any]
 
 
 def templates() -> dict[str, str]:

@@ -7,10 +7,11 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Literal, ParamSpec, TypeVar
 
 from lawful_prereg.errors import InvalidInput, RunFailed
 from lawful_prereg.seal.layout import StudyPaths, all_studies
+from lawful_prereg.text import Json
 from lawful_prereg.workflow import folders
 
 if TYPE_CHECKING:
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from lawful_prereg.workflow.task import OnProgress
 
 PathLike = str | os.PathLike[str]
-Json = dict[str, Any]
 P = ParamSpec("P")
 T = TypeVar("T")
 

@@ -4,6 +4,7 @@ import subprocess
 import pytest
 from studies import (
     PROMPTS,
+    SCORE,
     edit_json,
     finish,
     lawful,
@@ -172,6 +173,8 @@ def test_edited_results(finished, edit):
         lambda lock: lock["layers"].update(middle=[1]),
         lambda lock: lock["development"].append("unheard of"),
         lambda lock: lock["tables"]["steering"]["axes"][0]["labels"]["prompt.object"].reverse(),
+        lambda lock: lock["tables"]["steering"].update(use="fit"),
+        lambda lock: lock["synonyms"].update(hot=["warm"]),
     ],
 )
 def test_a_lock_hashed_again_must_match_the_files_that_reviewers_read(finished, forge, edit):
@@ -179,6 +182,17 @@ def test_a_lock_hashed_again_must_match_the_files_that_reviewers_read(finished, 
     digest = digest_json(read_json(finished.root / LOCK))
     forge(finished, "s", lambda entries: entries[0]["body"].update(lock=digest))
     assert_caught(finished, LOCK)
+
+
+def test_a_cohort_must_hold_every_prompt_that_its_rule_gives(workspace, model, forge):
+    cohorts = {"notes": {"where": {"opening": "Note"}, "use": "test"}}
+    steering_study(workspace, model, measurements=[SCORE | {"cohort": "notes"}], cohorts=cohorts)
+    workspace.freeze("s")
+    assert workspace.audit("s")["exit_code"] == 0
+    edit_json(workspace.root / LOCK, lambda lock: lock["cohorts"]["notes"].pop())
+    digest = digest_json(read_json(workspace.root / LOCK))
+    forge(workspace, "s", lambda entries: entries[0]["body"].update(lock=digest))
+    assert "cohort notes differs" in lawful(workspace, "audit", "s").output
 
 
 def test_a_rollback_is_caught_by_the_published_head(finished):

@@ -109,8 +109,12 @@ def test_an_interrupted_run_resumes_to_the_same_bytes(workspace, planted, monkey
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Records, "commit", dying)
         workspace.run("study")
+    draft = workspace.root / "protocols/study.json"
+    draft.write_text(json.dumps(json.loads(draft.read_text()) | {"title": "Another"}))
+    assert workspace.amend("study", "A better title.")["existing"] == "run in part"
     workspace.run("study")
     assert stored(workspace, "study") == stored(workspace, "whole")
+    assert workspace.audit("study")["studies"][0]["broken"] == []
 
 
 @pytest.mark.parametrize("rows", [0, 7])

@@ -145,6 +145,23 @@ def test_it_gets_the_model_and_reads_an_earlier_study(workspace, model):
     assert workspace.audit("b")["exit_code"] == 0
 
 
+def test_reworking_an_earlier_study_is_not_prospective(workspace, model):
+    finish(workspace, steering_study(workspace, model, "a", measurements=[SCORE]))
+    body = "def measure(call):\n    return {'value': call.read('a/scores')['margin'][:5]}\n"
+    write_code(workspace, {"code/main.py": body})
+    write_study(workspace, "b", [OWN | {"chunk": 5, "reads": ["a/scores"]}], {"endpoints": [MEAN]})
+    assert finish(workspace, "b")["evidence"] == "inspected prompts, provenance unverified"
+
+
+def test_a_module_that_was_missing_at_the_freeze_can_be_amended_in(workspace, marker):
+    (workspace.root / "code/helpers/base.py").unlink()
+    workspace.freeze("s")
+    assert lawful(workspace, "run", "s").exit_code == 2
+    write_code(workspace, FILES)
+    assert workspace.amend("s", "It was missing.")["changes"] == ["code/helpers/base.py: added"]
+    assert workspace.run("s")["ran"]["d"]["rows"] == 5
+
+
 def test_several_models_give_one_table_and_one_verdict(workspace, model, tmp_path):
     write_code(workspace, {"check.py": BY_HAND})
     other = shutil.move(tiny.save("gemma4", tmp_path / "m"), tmp_path / "tiny-llama")

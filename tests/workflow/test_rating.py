@@ -178,6 +178,9 @@ def test_the_order_is_source_then_packet_then_ratings(workspace, tmp_path):
     attach_source(workspace)
     with pytest.raises(Refused, match="lawful blind t r"):
         workspace.attach("t", "r", tmp_path / "d.csv")
+    assert workspace.status("t")["studies"][0]["next"] == "lawful blind t r FOLDER"
+    workspace.blind("t", "r", tmp_path / "out")
+    assert workspace.status("t")["studies"][0]["next"] == "lawful attach t r FILE"
 
 
 def test_a_lost_salt_needs_an_amendment(sealed, folder, tmp_path):

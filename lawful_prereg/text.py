@@ -1,0 +1,24 @@
+"""Users' text in messages and pages. It loads no library, so that `--help` stays quick."""
+
+import re
+from typing import Any
+
+Json = dict[str, Any]
+_HIDDEN = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
+
+
+def visible(text: str) -> str:
+    """Control characters, which could hide or reorder text, are spelt out. Line breaks stay."""
+    return _HIDDEN.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def after(prefix: str, names: list[str]) -> str:
+    return f" {prefix} {' and '.join(names)}" if names else ""
+
+
+def waiver_text(waiver: Json) -> str:
+    return f"{waiver['check']} ({waiver['subject'] or 'any'}): {waiver['reason']}"

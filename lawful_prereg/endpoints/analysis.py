@@ -40,10 +40,10 @@ def loader(history: History, lock: Lock) -> Callable[[str], pl.DataFrame]:
         table = lock.readable[measurement]
         if {*history.unsealed(lock)} & {*lock.tables_of(measurement)} and lock is not history.lock:
             raise InvalidInput(f"{measurement} was amended before its records were sealed")
-        # A value that no endpoint names, even by its bare name, need not be sorted or kept.
+        # A value that no endpoint names, even by its bare name, need not be decoded.
         bare = {n: json.dumps(n.rpartition(".")[2], ensure_ascii=False)[1:] for n in table.values}
         unused = [name for name, ending in bare.items() if ending.lower() not in definitions]
-        return sorted_by_key(read_rows(history, measurement, lock).drop(unused), table)
+        return sorted_by_key(read_rows(history, measurement, lock, unused), table)
 
     return load
 

@@ -1,5 +1,6 @@
 """Tables that are not stored, but worked out from stored outputs each time they are read."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -26,20 +27,22 @@ def derivation(history: History, lock: Lock, measurement: str) -> Derivation:
     return DERIVATIONS[spec.kind](spec, model, trace)
 
 
-def read_rows(history: History, measurement: str, lock: Lock | None = None) -> pl.DataFrame:
-    """Any measurement's rows, with their labels."""
+def read_rows(
+    history: History, measurement: str, lock: Lock | None = None, without: Sequence[str] = ()
+) -> pl.DataFrame:
+    """Any measurement's rows, with their labels, less some values."""
     lock = lock or history.lock
     if measurement not in lock.tables and (names := lock.tables_of(measurement)):
         table = lock.readable[measurement]
         parts = (_widened(Records(history, name, lock).read(), table) for name in names)
-        return PlannedRows(table).frame().hstack(pl.concat(parts))
+        return PlannedRows(table).frame().hstack(pl.concat(parts)).drop(without)
     records = Records(history, measurement, lock)
     if not law_measurement(lock, measurement):
-        return records.read()
+        return records.read(without)
     derived, outputs = _read(records, lock)
     rows = [row for rows in derived.by_recording(outputs) for row in rows]
     values = pl.DataFrame(rows, schema=schema(records.table, records.table.values))
-    return records.planned.frame().hstack(values)
+    return records.planned.frame().hstack(values).drop(without)
 
 
 def _widened(rows: pl.DataFrame, table: Table) -> pl.DataFrame:

@@ -53,9 +53,12 @@ class Relabellings:
         size = 4 if low + high + units.bit_length() + 12 <= 32 else 8
         kind, top = np.dtype(f"u{size}").type, 8 * size - high
         fixed = self._labels.astype(kind) | (self._blocks.astype(kind) << kind(top % (8 * size)))
+        tiled = np.tile(fixed, next(batches(self.draws, units)))
         for count in batches(self.draws, units):
-            keys = self._stream.words((count, units), size) & kind((1 << top) - (1 << low))
-            keys |= fixed
+            keys = self._stream.words((count, units), size)
+            keys &= kind((1 << top) - (1 << low))
+            cells = keys.ravel()  # Short rows would each cost a loop of their own.
+            cells |= tiled[: cells.size]
             keys.sort(axis=1)
             keys &= kind((1 << low) - 1)
             yield keys.view(f"i{size}")

@@ -102,19 +102,20 @@ class Records:
         file = f"{name}.safetensors"
         return safetensors.numpy.load(self._read(file)) if file in self.progress.files else None
 
-    def read_chunk(self, chunk: int) -> pl.DataFrame:
-        """A chunk's keys and values, checked against the plan."""
+    def read_chunk(self, chunk: int, without: Sequence[str] = ()) -> pl.DataFrame:
+        """A chunk's keys and values but those named, checked against the plan."""
         file = self.progress.chunks[chunk].file
         data = self._read(file)
         try:
             bound = pl.read_parquet_metadata(io.BytesIO(data)).get(_BINDING)
-            frame = pl.read_parquet(data)
+            found = (scan := pl.scan_parquet(data)).collect_schema()
+            frame = scan.drop(without, strict=False).collect()
         except pl.exceptions.PolarsError:
             raise self._refusal(file, "is not a Parquet file") from None
         if bound != self.attempt.binding:
             raise self._refusal(file, "was written for another measurement")
         keys = self.planned.frame(self.table.span(chunk), labels=False)
-        if frame.schema != self._schema or not frame.select(self.table.keys).equals(keys):
+        if found != self._schema or not frame.select(self.table.keys).equals(keys):
             raise self._refusal(file, "does not hold the planned rows")
         if problem := self._unusable(frame):
             raise self._refusal(file, problem)
@@ -128,14 +129,13 @@ class Records:
         )
         return {name: frame[name].to_numpy() for name in self.table.values}
 
-    def read(self) -> pl.DataFrame:
+    def read(self, without: Sequence[str] = ()) -> pl.DataFrame:
         """All rows, with their labels."""
         if not self.progress.sealed:
             raise Refused(self.not_sealed())
-        chunks = (
-            self.read_chunk(c).select(self.table.values) for c in sorted(self.progress.chunks)
-        )
-        return self.planned.frame().hstack(pl.concat(chunks, rechunk=True))
+        chunks = (self.read_chunk(chunk, without) for chunk in sorted(self.progress.chunks))
+        values = pl.concat(chunks).drop(self.table.keys).rechunk()
+        return self.planned.frame().hstack(values.get_columns())
 
     def not_sealed(self) -> str:
         paths, attached = self.history.paths, self.table.provenance == "attached"
@@ -164,7 +164,7 @@ class Records:
         return Piece(f"part-{chunk:06}.parquet", buffer.getvalue(), chunk)
 
     def _unusable(self, frame: pl.DataFrame) -> str | None:
-        for name in self.table.values:
+        for name in frame.columns[len(self.table.keys) :]:
             column = frame[name]
             good = column.is_finite() if column.dtype.is_float() else column.is_not_null()
             if self.table.columns[name].type == "vector":

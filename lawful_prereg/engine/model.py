@@ -19,6 +19,7 @@ from lawful_prereg.errors import InvalidInput, show
 AUTO = "auto"
 """The device that means: spread the blocks over all GPUs."""
 _FINAL_NORMS = ("norm", "ln_f", "final_layer_norm", "final_layernorm", "norm_f", "embedding_norm")
+_OUTSIZE = 30
 _SLAB = {"cpu": 1 << 20}
 """Logits held at once: on a CPU, few enough to stay in its cache."""
 
@@ -101,10 +102,17 @@ class LanguageModel:
         return [slice(first, first + size) for first in range(0, len(self.head.weight), size)]
 
     def slabs(self, states: Tensor) -> Slabs:
-        """All logits for residual states, in bounded memory."""
+        """All logits for residual states, in bounded memory. Outsize coordinates, such as GPT-2's,
+        are added last: within the sum they would round every term after them."""
         normed = self.norm(states.float())
+        peaks = normed.abs().amax(dim=0)
+        outsize = (peaks > _OUTSIZE * peaks.median()).nonzero()[:, 0]
+        apart, rest = normed[:, outsize], normed.index_fill(1, outsize, 0)
         for span in self.spans(len(states)):
-            yield span.start, self.finish(self.unembed(normed, span))
+            logits = self.unembed(rest, span)
+            if len(outsize):
+                logits.addmm_(apart, self.head.weight[span, outsize].float().T)
+            yield span.start, self.finish(logits)
 
     def logits(self, states: Tensor) -> Tensor:
         """The same as one array."""

@@ -76,4 +76,5 @@ def packed(network: nn.Module, rows: int) -> Iterator[None]:
 
 def speed_up(block: nn.Module) -> None:
     for module in block.modules():
-        module.__class__ = _QUICK.get(type(module), type(module))
+        if quick := _QUICK.get(type(module)):
+            module.__class__ = quick

@@ -20,6 +20,7 @@ AUTO = "auto"
 """The device that means: spread the blocks over all GPUs."""
 _FINAL_NORMS = ("norm", "ln_f", "final_layer_norm", "final_layernorm", "norm_f", "embedding_norm")
 _OUTSIZE = 30
+"""Times the median coordinate."""
 _SLAB = {"cpu": 1 << 20}
 """Logits held at once: on a CPU, few enough to stay in its cache."""
 

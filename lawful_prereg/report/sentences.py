@@ -35,11 +35,12 @@ def describe_endpoint(endpoint: Endpoint) -> str:
         f"{_statistic(endpoint.statistic)}{over}.",
     ]
     if interval := endpoint.interval:
+        strata = after("stratified by", interval.strata)
         method = (
             "Clopper-Pearson interval"
             if interval.method == "clopper_pearson"
             else f"{interval.method}{' two-stage' * (interval.stages == 2)} bootstrap interval "
-            f"({interval.resamples:,} resamples{after('stratified by', interval.strata)})"
+            f"({interval.resamples:,} resamples{',' * bool(strata)}{strata})"
         )
         parts.append(f"Give a {100 * interval.level:g}% {method}.")
     if test := endpoint.test:

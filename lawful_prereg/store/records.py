@@ -164,7 +164,7 @@ class Records:
         return Piece(f"part-{chunk:06}.parquet", buffer.getvalue(), chunk)
 
     def _unusable(self, frame: pl.DataFrame) -> str | None:
-        for name in frame.columns[len(self.table.keys) :]:
+        for name in filter(frame.__contains__, self.table.values):
             column = frame[name]
             good = column.is_finite() if column.dtype.is_float() else column.is_not_null()
             if self.table.columns[name].type == "vector":

@@ -1,6 +1,8 @@
 """What all commands share: the workspace, `--json`, progress, and how failures end."""
 
+import atexit
 import functools
+import gc
 import json
 import sys
 import time
@@ -32,6 +34,10 @@ def main(folder: Path) -> None:
     Exit codes: 0 done, whatever the verdict; 1 the machine failed; 2 invalid input or design;
     3 refused by the gate, or integrity broken; 4 leakage or exposure findings.
     """
+    # Full collections free next to nothing among the objects of torch and transformers, yet take
+    # almost half of a short command's time: several while they are imported, and more at exit.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
 
 
 def folder() -> Path:

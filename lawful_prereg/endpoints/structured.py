@@ -4,7 +4,7 @@ Steps before the first that reads the label are done once. The rest are done for
 together, on copies of the table that a hidden column keeps apart.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,7 @@ import polars as pl
 
 from lawful_prereg.endpoints.context import Context
 from lawful_prereg.endpoints.curve import Curve, split
+from lawful_prereg.endpoints.local_effects import LocalEffects
 from lawful_prereg.endpoints.pipeline import run_steps
 from lawful_prereg.endpoints.sample import draw_sample
 from lawful_prereg.endpoints.sheet import (
@@ -93,19 +94,33 @@ def _redone(
         raise InvalidInput("a stack must come before the steps that the null redoes")
     named = {name.rpartition(".")[2].lower() for name in _names(endpoint.dump())}
     unread = [c for c in sheet.planned if "." in c and c.split(".")[-1].lower() not in named]
-    frame, null, rows = sheet.frame.drop(*unread, *places), [], len(sheet.frame)
-    for batch in _rebatched(draws, max(_ROWS_AT_ONCE // rows, 1)):
-        quiet = replace(context, apart=(DRAW, *context.apart), excluded={}, comparisons=[])
+    frame, rows = sheet.frame.drop(*unread, *places), len(sheet.frame)
+    apart = (DRAW, *context.apart)
+
+    def redo(batch: Codes) -> Sheet:
+        quiet = replace(context, apart=apart, excluded={}, comparisons=[])
         copies = frame[np.tile(np.arange(rows), len(batch))].with_columns(
             pl.Series(DRAW, np.repeat(np.arange(len(batch)), rows)),
             *(levels.gather(batch[:, at].ravel()).alias(moved) for moved, at in places.items()),
         )
         copied = replace(sheet, frame=copies, planned=sheet.planned - {*unread} | {DRAW})
-        units = run_steps(copied, endpoint, range(once, len(endpoint.steps)), quiet)
-        values = _statistics(units, endpoint, curve, units.keys(quiet.apart))
+        return run_steps(copied, endpoint, range(once, len(endpoint.steps)), quiet)
+
+    def unit_values(some: Codes) -> Iterator[Floats]:
+        for batch in _rebatched([some], rows):
+            yield from redo(batch).numbers().reshape(len(batch), -1)
+
+    def statistics(batch: Codes) -> Floats:
+        units = redo(batch)
+        values = _statistics(units, endpoint, curve, units.keys(apart))
         if len(values) != len(batch) * len(curve.samples):
             raise Undefined("some relabellings leave no rows")
-        null.append(values.reshape(len(batch), -1))
+        return values.reshape(len(batch), -1)
+
+    if local := LocalEffects.find(endpoint, sheet, once, context, places, len(levels)):
+        null = [local.means(batch, unit_values) for batch in _rebatched(draws, len(local.sites))]
+    else:
+        null = [statistics(batch) for batch in _rebatched(draws, rows)]
     return np.vstack(null).T, draws.exact
 
 
@@ -132,9 +147,10 @@ def _places(sheet: Sheet, moved: str, by: str, each: pl.DataFrame, label: str, e
     return places
 
 
-def _rebatched(draws: Relabellings, size: int) -> Iterator[Codes]:
-    for batch in draws:
-        yield from np.array_split(batch, -(-len(batch) // size))
+def _rebatched(batches: Iterable[Codes], rows: int) -> Iterator[Codes]:
+    """Draws in batches that fit in memory, if each draw takes so many rows."""
+    for batch in batches:
+        yield from np.array_split(batch, -(-len(batch) // max(_ROWS_AT_ONCE // rows, 1)))
 
 
 def _statistics(units: Sheet, endpoint: Endpoint, curve: Curve, apart: list[str]) -> Floats:

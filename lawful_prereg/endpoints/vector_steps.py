@@ -124,16 +124,16 @@ def classify(
         require(sheet, columns, ids, varies, f"has only one {name}")
     if isinstance(step, array_steps.Probe):
         settings = step.model_dump(include={"method", "penalty", "scale"})
-        scorer = functools.partial(classifiers.probe_scores, **settings)
+        fit = functools.partial(classifiers.probe, **settings)
     else:
-        scorer = functools.partial(classifiers.centroid_scores, idf=step.idf)
+        fit = functools.partial(classifiers.nearest_centroid, idf=step.idf)
     alike: dict[bytes, list[Ints]] = {}  # A null's draws differ in their labels alone.
     for rows in members(ids):
         alike.setdefault(pointers[rows].tobytes() + folds[rows].tobytes(), []).append(rows)
     given = np.empty_like(labels)
     for draws in map(np.array, alike.values()):
         vectors = store[pointers[draws[0]]]
-        given[draws] = classifiers.held_out_labels(vectors, folds[draws[0]], labels[draws], scorer)
+        given[draws] = classifiers.held_out_labels(vectors, folds[draws[0]], labels[draws], fit)
     predicted = sheet.frame[column].gather(first_rows(labels)[given]).alias(VALUE)
     predicted = predicted if predicted.dtype == pl.String else predicted.cast(pl.Float64)
     return replace(sheet, frame=sheet.frame.with_columns(predicted))

@@ -12,6 +12,7 @@ from lawful_prereg.stats.arrays import TIE, Floats, Ints, dense, snapped
 from lawful_prereg.stats.multiplicity import adjust
 from lawful_prereg.stats.permutations import Relabellings
 from lawful_prereg.stats.stream import Stream
+from lawful_prereg.stats.vectors import class_sums
 
 _REHEARSED_DRAWS = 100
 
@@ -56,13 +57,12 @@ def enrichment(sheet: Sheet, step: steps.Enrichment, context: Context) -> Sheet:
 def _excess(weights: Floats, labels: Ints, draws: Relabellings) -> tuple[Ints, Floats, Floats]:
     """Each word's best level, that level's mean less the overall mean, and the p of that."""
     sizes, slack = np.bincount(labels), TIE * np.abs(weights).max(axis=0)
-    levels = np.arange(len(sizes))
 
     def means(assignments: Ints) -> Floats:
         """[levels, assignments, words]"""
-        shares = (assignments == levels[:, None, None]) / sizes[:, None, None]
-        flat = shares.reshape(-1, len(labels)) @ weights
-        return np.asarray(flat.reshape(len(levels), len(assignments), weights.shape[1]))
+        sums = class_sums(assignments, len(sizes), weights)
+        sums /= sizes[:, None, None]
+        return sums
 
     observed = means(labels[None])[:, 0]
     peak, reached = observed.max(axis=0), np.zeros(weights.shape[1])

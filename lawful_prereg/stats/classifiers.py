@@ -1,55 +1,87 @@
 """Classifiers that are fitted for many labellings of the same vectors at once.
 
-Each takes the training and test vectors and `targets`, one-hot as [classes, labellings, training
-rows], and gives scores as [classes, labellings, test rows]. The vectors enter through a Gram matrix
-or its factor, so a further labelling costs the same whatever their width.
+Each takes the training and test vectors, does all that no label affects, and gives a `Scorer`. That
+takes labels as [labellings, training rows] and the number of classes, and gives scores as [classes,
+labellings, test rows]. A labelling costs no more for vectors that are wider than they are many.
 """
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
 
 from lawful_prereg.stats.arrays import Floats, Ints, Undefined
-from lawful_prereg.stats.vectors import SHORTEST, difference, unit
+from lawful_prereg.stats.vectors import SHORTEST, class_cells, class_sums, difference, one_hot, unit
 
-Scorer = Callable[[Floats, Floats, Floats], Floats]
+Scorer = Callable[[Ints, int], Floats]
 _TIE = 1e-10
 _GRADIENT = 1e-9
 _CELLS_AT_ONCE = 1 << 21
+_SMALL_CLASS = 24
+"""Where no class holds more than one row in so many, its pairs are quicker to look up than sum."""
+_MOST_IN_GRAM = 4096
 
 
-def held_out_labels(vectors: Floats, folds: Ints, labels: Ints, scorer: Scorer) -> Ints:
+def held_out_labels(
+    vectors: Floats, folds: Ints, labels: Ints, classifier: Callable[[Floats, Floats], Scorer]
+) -> Ints:
     """For labels [labellings, rows], what each row is given when its fold is held out.
 
     A class with no training row is never given. Ties go to the lowest class.
     """
-    classes, given = np.arange(labels.max() + 1), np.empty_like(labels)
-    most = max(_CELLS_AT_ONCE // (len(classes) * len(folds)), 1)
+    classes, given = int(labels.max()) + 1, np.empty_like(labels)
+    most = max(_CELLS_AT_ONCE // (classes * len(folds)), 1)
     for fold in np.unique(folds):
         test = folds == fold
+        scorer = classifier(vectors[~test], vectors[test])
         for start in range(0, len(labels), most):
             part = slice(start, start + most)
-            targets = labels[part][:, ~test] == classes[:, None, None]
-            scores = scorer(vectors[~test], vectors[test], targets.astype(np.float64))
-            scores = np.where(targets.any(axis=2, keepdims=True), scores, -np.inf)
+            scores = scorer(known := labels[part][:, ~test], classes)
+            scores[_by_class(known, classes) == 0] = -np.inf
             given[part, test] = (scores >= scores.max(axis=0) - _TIE).argmax(axis=0)
     return given
 
 
-def centroid_scores(train: Floats, test: Floats, targets: Floats, idf: bool) -> Floats:
+def nearest_centroid(train: Floats, test: Floats, idf: bool) -> Scorer:
     """The cosine with each class's mean unit vector."""
     if idf:
         counts = (train != 0).sum(axis=0)
         weights = np.log(len(train) / np.maximum(counts, 1)) * (counts > 0)
         train, test = train * weights, test * weights
     train, test = unit(train), unit(test)
-    squares = (_times(targets, train @ train.T) * targets).sum(axis=2, keepdims=True)
-    return np.asarray(_times(targets, train @ test.T) / np.sqrt(np.maximum(squares, SHORTEST)))
+    products = functools.cache(lambda: (train @ train.T, train @ test.T))
+
+    def scores(labels: Ints, classes: int) -> Floats:
+        largest = int(_by_class(labels, classes).max())
+        small = largest * _SMALL_CLASS <= len(train) <= _MOST_IN_GRAM
+        if train.shape[1] < len(train) and not small:
+            sums = class_sums(labels, classes, train)
+            squares, dots = (sums * sums).sum(axis=2), _times(sums, test.T)
+        else:
+            gram, across = products()
+            dots = class_sums(labels, classes, across)
+            if small:
+                squares = _by_class(np.sort(labels), classes, _with_fellows(labels, largest, gram))
+            else:
+                own = np.take_along_axis(class_sums(labels, classes, gram), labels[None], axis=0)
+                squares = _by_class(labels, classes, own)
+        dots /= np.sqrt(np.maximum(squares, SHORTEST))[:, :, None]
+        return dots
+
+    return scores
 
 
-def probe_scores(
-    train: Floats, test: Floats, targets: Floats, method: str, penalty: float, scale: bool
-) -> Floats:
+def _with_fellows(labels: Ints, largest: int, gram: Floats) -> Floats:
+    """In the order of the labels, each row's share of the products within its class."""
+    order, ordered = np.argsort(labels), np.sort(labels)
+    shares = gram.diagonal()[order]
+    for gap in range(1, largest):
+        fellows = ordered[:, gap:] == ordered[:, :-gap]
+        shares[:, gap:] += 2 * fellows * gram.take(order[:, gap:] * len(gram) + order[:, :-gap])
+    return shares
+
+
+def probe(train: Floats, test: Floats, method: str, penalty: float, scale: bool) -> Scorer:
     """Linear scores with an unpenalised intercept, in the training rows' principal axes."""
     mean = train.mean(axis=0)
     train, test = difference(train, mean), test - mean
@@ -61,12 +93,24 @@ def probe_scores(
         np.column_stack([part, np.ones(len(part))]) for part in (left * values, test @ right.T)
     )
     penalties = np.append(np.full(len(values), penalty), 0.0)
-    if method == "ridge":  # The columns are orthogonal.
-        weights = _times(targets, train) / ((train * train).sum(axis=0) + penalties)
-    else:  # Two softmax classes share out the one weight vector of binary logistic regression.
-        binary = targets.any(axis=2).sum(axis=0) == 2
-        weights = _logistic(train, targets, (1 + binary)[:, None] * penalties)
-    return _times(weights, test.T)
+
+    def scores(labels: Ints, classes: int) -> Floats:
+        targets = one_hot(labels, classes)
+        if method == "ridge":  # The columns are orthogonal.
+            weights = _times(targets, train) / ((train * train).sum(axis=0) + penalties)
+        else:  # Two softmax classes share out the one weight vector of binary logistic regression.
+            binary = targets.any(axis=2).sum(axis=0) == 2
+            weights = _logistic(train, targets, (1 + binary)[:, None] * penalties)
+        return _times(weights, test.T)
+
+    return scores
+
+
+def _by_class(labels: Ints, classes: int, values: Floats | None = None) -> Floats:
+    """[classes, labellings]: the sum of the members' values, or else their number."""
+    weights = None if values is None else values.ravel()
+    sums = np.bincount(class_cells(labels), weights, classes * len(labels))
+    return np.asarray(sums, dtype=np.float64).reshape(classes, -1)
 
 
 def _times(stack: Floats, matrix: Floats) -> Floats:

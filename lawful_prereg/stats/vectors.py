@@ -5,6 +5,8 @@ import numpy as np
 from lawful_prereg.stats.arrays import Floats, Ints, snapped
 
 SHORTEST = 1e-12
+_MANY_CLASSES = 16
+"""From about so many, adding up each class's members beats multiplying by ones and zeros."""
 
 
 def unit(vectors: Floats) -> Floats:
@@ -19,6 +21,29 @@ def members(groups: Ints) -> list[Ints]:
 
 def mean_vectors(vectors: Floats, groups: Ints) -> Floats:
     return np.stack([vectors[rows].mean(axis=0) for rows in members(groups)])
+
+
+def one_hot(labels: Ints, classes: int) -> Floats:
+    """[classes, labellings, rows] for labels [labellings, rows]."""
+    return np.asarray(labels == np.arange(classes)[:, None, None], dtype=np.float64)
+
+
+def class_cells(labels: Ints) -> Ints:
+    """Each label's place in a flattened [classes, labellings]."""
+    return np.ravel(labels * len(labels) + np.arange(len(labels))[:, None])
+
+
+def class_sums(labels: Ints, classes: int, vectors: Floats) -> Floats:
+    """[classes, labellings, width]: the sum of each class's vectors."""
+    shape = classes * len(labels), len(vectors)
+    if classes < _MANY_CLASSES:
+        sums = one_hot(labels, classes).reshape(shape) @ vectors
+    else:
+        from scipy.sparse import csr_array
+
+        at = class_cells(labels), np.tile(np.arange(len(vectors)), len(labels))
+        sums = csr_array((np.ones(labels.size), at), shape=shape) @ vectors
+    return np.asarray(sums).reshape(classes, len(labels), vectors.shape[1])
 
 
 def difference(left: Floats, right: Floats) -> Floats:

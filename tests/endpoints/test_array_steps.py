@@ -1,6 +1,7 @@
 """Steps on vectors, against scikit-learn, SciPy and brute force."""
 
 import importlib.util
+from functools import partial
 from itertools import combinations
 
 import numpy as np
@@ -25,6 +26,7 @@ from lawful_prereg.report.sentences import describe_pipeline
 from lawful_prereg.spec.base import parse
 from lawful_prereg.spec.prompts import Item
 from lawful_prereg.spec.steps import Pipeline
+from lawful_prereg.stats.classifiers import held_out_labels, nearest_centroid
 
 TEXTS = ["The wire is hot.", "A hot wire glows red", "Ice is cold, ice is hard", "the red ice"]
 SAME = {"other.label": {"same_as": "prompt.label"}}
@@ -125,6 +127,15 @@ def brute_centroids(states, labels, folds, idf):
         centres = normalize([rows[train & (labels == c)].mean(axis=0) for c in classes])
         given[~train] = classes[(rows[~train] @ centres.T).round(12).argmax(axis=1)]
     return given
+
+
+@pytest.mark.parametrize("classes", [3, 20, 90])
+@pytest.mark.parametrize("width", [4, 200])
+def test_centroids_of_few_or_many_classes_and_narrow_or_wide_vectors(classes, width):
+    rng, states = np.random.default_rng(classes), normal(150, width)
+    labels, folds = rng.integers(classes, size=(5, 150)), np.arange(150) % 3
+    given = held_out_labels(states, folds, labels, partial(nearest_centroid, idf=False))
+    assert given.tolist() == [brute_centroids(states, own, folds, False).tolist() for own in labels]
 
 
 def test_word_weights_are_classified_with_the_idf_of_each_fold():

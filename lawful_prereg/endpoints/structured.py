@@ -4,7 +4,7 @@ Steps before the first that reads the label are done once. The rest are done for
 together, on copies of the table that a hidden column keeps apart.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -31,7 +31,7 @@ from lawful_prereg.spec.base import Spec
 from lawful_prereg.spec.endpoints import Endpoint
 from lawful_prereg.spec.inference import Against, Shuffle, Structured
 from lawful_prereg.spec.steps import Stack, pipelines_in
-from lawful_prereg.stats.arrays import Codes, Floats, Ints, Undefined, group_means
+from lawful_prereg.stats.arrays import Codes, Floats, Ints, Undefined, group_means, rebatched
 from lawful_prereg.stats.permutations import Relabellings
 from lawful_prereg.stats.stream import Stream
 
@@ -95,7 +95,7 @@ def _redone(
     named = {name.rpartition(".")[2].lower() for name in _names(endpoint.dump())}
     unread = [c for c in sheet.planned if "." in c and c.split(".")[-1].lower() not in named]
     frame, rows = sheet.frame.drop(*unread, *places), len(sheet.frame)
-    apart = (DRAW, *context.apart)
+    apart, most = (DRAW, *context.apart), _ROWS_AT_ONCE // rows
 
     def redo(batch: Codes) -> Sheet:
         quiet = replace(context, apart=apart, excluded={}, comparisons=[])
@@ -107,7 +107,7 @@ def _redone(
         return run_steps(copied, endpoint, range(once, len(endpoint.steps)), quiet)
 
     def unit_values(some: Codes) -> Iterator[Floats]:
-        for batch in _rebatched([some], rows):
+        for batch in rebatched([some], most):
             yield from redo(batch).numbers().reshape(len(batch), -1)
 
     def statistics(batch: Codes) -> Floats:
@@ -118,9 +118,10 @@ def _redone(
         return values.reshape(len(batch), -1)
 
     if local := LocalEffects.find(endpoint, sheet, once, context, places, len(levels)):
-        null = [local.means(batch, unit_values) for batch in _rebatched(draws, len(local.sites))]
+        batches = rebatched(draws, _ROWS_AT_ONCE // len(local.sites))
+        null = [local.means(batch, unit_values) for batch in batches]
     else:
-        null = [statistics(batch) for batch in _rebatched(draws, rows)]
+        null = [statistics(batch) for batch in rebatched(draws, most)]
     return np.vstack(null).T, draws.exact
 
 
@@ -145,12 +146,6 @@ def _places(sheet: Sheet, moved: str, by: str, each: pl.DataFrame, label: str, e
     if places.min() < 0 or each[label].gather(places).to_list() != shown.to_list():
         raise InvalidInput(f"{moved} of {by} is not {label} of {entity}")
     return places
-
-
-def _rebatched(batches: Iterable[Codes], rows: int) -> Iterator[Codes]:
-    """Draws in batches that fit in memory, if each draw takes so many rows."""
-    for batch in batches:
-        yield from np.array_split(batch, -(-len(batch) // max(_ROWS_AT_ONCE // rows, 1)))
 
 
 def _statistics(units: Sheet, endpoint: Endpoint, curve: Curve, apart: list[str]) -> Floats:

@@ -8,13 +8,14 @@ from lawful_prereg.endpoints.sheet import Sheet, codes, group_ids
 from lawful_prereg.endpoints.word_lists import Entry, Words
 from lawful_prereg.errors import InvalidInput
 from lawful_prereg.spec import word_steps as steps
-from lawful_prereg.stats.arrays import TIE, Floats, Ints, dense, snapped
+from lawful_prereg.stats.arrays import TIE, Floats, Ints, dense, rebatched, snapped
 from lawful_prereg.stats.multiplicity import adjust
 from lawful_prereg.stats.permutations import Relabellings
 from lawful_prereg.stats.stream import Stream
-from lawful_prereg.stats.vectors import class_sums
+from lawful_prereg.stats.vectors import membership
 
 _REHEARSED_DRAWS = 100
+_WEIGHTS_AT_ONCE = 1 << 18
 
 
 def _matrix(found: list[Words]) -> tuple[list[str], Floats]:
@@ -55,24 +56,24 @@ def enrichment(sheet: Sheet, step: steps.Enrichment, context: Context) -> Sheet:
 
 
 def _excess(weights: Floats, labels: Ints, draws: Relabellings) -> tuple[Ints, Floats, Floats]:
-    """Each word's best level, that level's mean less the overall mean, and the p of that."""
-    sizes, slack = np.bincount(labels), TIE * np.abs(weights).max(axis=0)
+    """Each word's best level, that level's mean less the overall mean, and the p of that.
+    No weight is negative."""
+    from scipy.sparse import csr_array
 
-    def means(assignments: Ints) -> Floats:
-        """[levels, assignments, words]"""
-        sums = class_sums(assignments, len(sizes), weights)
-        sums /= sizes[:, None, None]
-        return sums
-
-    observed = means(labels[None])[:, 0]
-    peak, reached = observed.max(axis=0), np.zeros(weights.shape[1])
-    for batch in draws:
-        for start in range(0, len(batch), 32):  # Few enough for the means to stay in the cache.
-            null = means(batch[start : start + 32].astype(np.int64)).max(axis=0)
-            reached += (null >= peak - slack).sum(axis=0)
+    sizes, held = np.bincount(labels), csr_array(weights)  # A list holds few of the words.
+    observed = (membership(labels[None], len(sizes)) @ weights) / sizes[:, None]
+    peak, words = observed.max(axis=0), weights.shape[1]
+    enough, reached = peak - TIE * weights.max(axis=0), np.zeros(words)
+    for batch in rebatched(draws, _WEIGHTS_AT_ONCE // (held.nnz + words + 1)):
+        sums = membership(batch.astype(np.int64), len(sizes)) @ held
+        level, draw = np.divmod(np.arange(sums.shape[0]), len(batch))
+        counts, found = np.diff(sums.indptr), np.tile(enough <= 0, len(batch))
+        high = sums.data / sizes[level].repeat(counts) >= enough[sums.indices]
+        found[((draw * words).repeat(counts) + sums.indices)[high]] = True
+        reached += found.reshape(len(batch), words).sum(axis=0)
     sampled = not draws.exact
     return (
-        np.argmax(observed >= peak - slack, axis=0),
+        np.argmax(observed >= enough, axis=0),
         snapped(peak - weights.mean(axis=0), np.abs(peak)),
         (reached + sampled) / (draws.draws + sampled),
     )

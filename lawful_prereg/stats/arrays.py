@@ -1,6 +1,6 @@
 """Array types, and what counts as a number and as a tie."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -91,3 +91,9 @@ def batches(draws: int, size: int) -> Iterator[int]:
     most = max((1 << 12) // size, 16 if size <= 1 << 10 else 4) * 16 if size <= 1 << 13 else 1
     for done in range(0, draws, most):
         yield min(most, draws - done)
+
+
+def rebatched(draws: Iterable[Codes], most: int) -> Iterator[Codes]:
+    """The same draws, in batches of at most so many, and at least one."""
+    for batch in draws:
+        yield from np.array_split(batch, -(-len(batch) // max(most, 1)))

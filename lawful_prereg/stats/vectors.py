@@ -1,5 +1,7 @@
 """Rows of a matrix as vectors."""
 
+from typing import Any
+
 import numpy as np
 
 from lawful_prereg.stats.arrays import Floats, Ints, snapped
@@ -33,16 +35,22 @@ def class_cells(labels: Ints) -> Ints:
     return np.ravel(labels * len(labels) + np.arange(len(labels))[:, None])
 
 
+def membership(labels: Ints, classes: int) -> Any:
+    """`one_hot` as a sparse matrix, [classes × labellings, rows]."""
+    from scipy.sparse import csc_array
+
+    cells = class_cells(labels).reshape(labels.shape).T.ravel()
+    starts = np.arange(labels.shape[1] + 1) * len(labels)
+    shape = classes * len(labels), labels.shape[1]
+    return csc_array((np.ones(labels.size), cells, starts), shape=shape).tocsr()
+
+
 def class_sums(labels: Ints, classes: int, vectors: Floats) -> Floats:
     """[classes, labellings, width]: the sum of each class's vectors."""
-    shape = classes * len(labels), len(vectors)
     if classes < _MANY_CLASSES:
-        sums = one_hot(labels, classes).reshape(shape) @ vectors
+        sums = one_hot(labels, classes).reshape(-1, len(vectors)) @ vectors
     else:
-        from scipy.sparse import csr_array
-
-        at = class_cells(labels), np.tile(np.arange(len(vectors)), len(labels))
-        sums = csr_array((np.ones(labels.size), at), shape=shape) @ vectors
+        sums = membership(labels, classes) @ vectors
     return np.asarray(sums).reshape(classes, len(labels), vectors.shape[1])
 
 

@@ -46,8 +46,8 @@ def nearest_centroid(train: Floats, test: Floats, idf: bool) -> Scorer:
     """The cosine with each class's mean unit vector."""
     if idf:
         counts = (train != 0).sum(axis=0)
-        weights = np.log(len(train) / np.maximum(counts, 1)) * (counts > 0)
-        train, test = train * weights, test * weights
+        weights = np.log(len(train) / counts[counts > 0])
+        train, test = (part[:, counts > 0] * weights for part in (train, test))
     train, test = unit(train), unit(test)
     products = functools.cache(lambda: (train @ train.T, train @ test.T))
 

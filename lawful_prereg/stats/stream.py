@@ -45,11 +45,13 @@ class Stream:
         and Lemire's rejection, and others 32-bit words. Each chance is right to 2**-32."""
         if not isinstance(limit, int) or limit > 1 << 11:
             return (self.words(shape, 4).astype(np.int64) * limit) >> 32
-        scaled = self.words(shape, 2).astype(np.int32).ravel()
+        words = self.words(shape, 2).ravel()
+        scaled = words.astype(np.int32)
         scaled *= limit
-        rejected = np.flatnonzero(scaled.astype(np.uint16) < (1 << 16) % limit)
         scaled >>= 16
-        scaled[rejected] = self.below(np.array(limit), rejected.shape)
+        words *= limit  # What is left is the low half.
+        if len(rejected := (words < (1 << 16) % limit).nonzero()[0]):
+            scaled[rejected] = self.below(np.array(limit), rejected.shape)
         return scaled.reshape(shape)
 
     def uniform(self, count: int) -> Floats:

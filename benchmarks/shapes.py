@@ -14,6 +14,8 @@ from lawful_prereg.engine.model import LanguageModel
 from lawful_prereg.engine.request import Edit, Point
 from lawful_prereg.engine.runner import Engine
 
+LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
 
 def questions(
     prompts: int, length: int, edits: int, answers: int = 1, every: bool = False
@@ -37,10 +39,10 @@ def pretrained(name: str, dtype: torch.dtype) -> LanguageModel:
     return LanguageModel(transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype))
 
 
-def wide() -> LanguageModel:
+def wide_network() -> transformers.PreTrainedModel:
     sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 8}
     config = transformers.LlamaConfig(vocab_size=262_144, num_attention_heads=4, **sizes)
-    return LanguageModel(transformers.AutoModelForCausalLM.from_config(config))
+    return transformers.AutoModelForCausalLM.from_config(config)
 
 
 def main() -> None:
@@ -50,10 +52,14 @@ def main() -> None:
         ("a 2,000-token prompt, no edit", lambda: small, questions(1, 2000, 0)),
         ("20-token answers, 8 edits", lambda: small, questions(1, 20, 8, answers=20)),
         ("8 edits at every position, from layer 1", lambda: small, questions(2, 32, 8, every=True)),
-        ("a 262,144-token vocabulary (random Llama)", wide, questions(8, 32, 20)),
+        (
+            "a 262,144-token vocabulary (random Llama)",
+            lambda: LanguageModel(wide_network()),
+            questions(8, 32, 20),
+        ),
         (
             "SmolLM2-360M in bfloat16, 4 edits",
-            partial(pretrained, "HuggingFaceTB/SmolLM2-360M-Instruct", torch.bfloat16),
+            partial(pretrained, LARGER, torch.bfloat16),
             questions(1, 24, 4),
         ),
     ]

@@ -1,25 +1,26 @@
-"""Every command on shipped studies, at their own size and with ten times their prompts.
+"""Every command on shipped studies, at their own size and with ten times their prompts or records.
 
 Each size is taken from draft to bundle through Python, or with --process by the `lawful` command.
 """
 
 import argparse
+import itertools
 import json
-import subprocess
-import sys
+import shutil
 import tempfile
-from functools import partial
 from pathlib import Path
 
 import transformers
-from timing import header, row, seconds
+from timing import header, row
+from verbs import VERBS, timed
 
-from lawful_prereg import InvalidInput, Workspace
+from lawful_prereg import Workspace
 from lawful_prereg.spec.prompts import PromptsManifest
+from lawful_prereg.workflow.templates import SHIPPED
 
 UNITS = ("family", "law", "triplet", "object", "condition", "material")
 """Labels that take new levels in each copy of the prompts, so that the units multiply too."""
-VERBS = ("check", "freeze", "run", "analyze", "status", "diff", "audit", "replay", "report")
+LENS = "readout-lens"
 
 
 def thin_model(folder: Path) -> str:
@@ -55,51 +56,46 @@ def draft(workspace: Workspace, study: str, times: int, model: str | None) -> di
             rule["same"] = [*rule.get("same", []), "copy"]
         for source in measurement.get("test", []):
             source["count"] *= times
+        if measurement["kind"] == "fit_lens" and times > 1:
+            corpus = workspace.root / measurement["corpus"]["path"]
+            texts = [json.loads(line)["text"] for line in corpus.read_text().splitlines()]
+            copies = ({"text": f"({copy}) {text}"} for copy in range(times) for text in texts)
+            corpus.write_text("\n".join(map(json.dumps, copies)))
+            measurement |= {name: measurement[name] * times for name in ("records", "shard")}
     for named in protocol.get("models", {}).values() or [protocol["model"]]:
         named |= {"id": model, "revision": None} if model and "id" in named else {}
     path.write_text(json.dumps(protocol | {"role": "exploratory"}))
     return protocol
 
 
-def timed(workspace: Workspace, study: str, table: str, process: bool) -> dict[str, float]:
-    def call(verb: str, *more: str) -> None:
-        if process:
-            command = [sys.executable, "-m", "lawful_prereg", "-C", workspace.root, verb, study]
-            trust = ["--trust-code"] * (verb == "replay")
-            subprocess.run([*command, *more, *trust], check=True, capture_output=True)
-        else:
-            getattr(workspace, verb)(
-                study, *more, **{"trust_code": True} if verb == "replay" else {}
-            )
-
-    more = dict.fromkeys(VERBS, ()) | {
-        "export": (table, str(workspace.root / "rows.parquet")),
-        "bundle": (str(workspace.root / "study.zip"),),
-    }
-    return {verb: seconds(partial(call, verb, *given)) for verb, given in more.items()}
+def with_lens(folder: Path, model: str | None) -> Path:
+    """A workspace in which the lens is fitted, for the studies that cite it."""
+    if not folder.exists():
+        draft(workspace := Workspace.init(folder), LENS, 1, model)
+        workspace.freeze(LENS)
+        workspace.run(LENS)
+    return folder
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("studies", nargs="+")
+    parser.add_argument("studies", nargs="*", default=list(Workspace.templates()))
     parser.add_argument("--times", type=int, nargs="+", default=[1, 10])
     parser.add_argument("--thin", action="store_true", help=thin_model.__doc__)
     parser.add_argument("--process", action="store_true")
     asked = parser.parse_args()
     transformers.logging.disable_progress_bar()
-    header("Study", "Size", *(f"`{verb}`" for verb in (*VERBS, "export", "bundle")))
+    header("Study", "Size", *(f"`{verb}`" for verb in VERBS))
     with tempfile.TemporaryDirectory() as folder:
         model = thin_model(Path(folder, "thin")) if asked.thin else None
-        for study in asked.studies:
-            for times in asked.times:
-                workspace = Workspace.init(Path(folder, f"{study}-{times}"))
-                table = draft(workspace, study, times, model)["measurements"][-1]["id"]
-                try:
-                    found = timed(workspace, study, table, asked.process)
-                except InvalidInput as error:
-                    row(f"`{study}`", f"{times}x", f"refused: {error.problems[0]}")
-                else:
-                    row(f"`{study}`", f"{times}x", *(f"{s:.1f}" for s in found.values()))
+        for study, times in itertools.product(asked.studies, asked.times):
+            root = Path(folder, "study")
+            if "lenses" in json.loads((SHIPPED / f"protocols/{study}.json").read_text()):
+                shutil.copytree(with_lens(Path(folder, "lens"), model), root)
+            workspace = Workspace(root) if root.exists() else Workspace.init(root)
+            table = draft(workspace, study, times, model)["measurements"][-1]["id"]
+            row(f"`{study}`", f"{times}x", *timed(workspace, study, table, asked.process))
+            shutil.rmtree(root)
 
 
 if __name__ == "__main__":

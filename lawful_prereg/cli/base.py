@@ -16,6 +16,7 @@ import click
 import lawful_prereg
 from lawful_prereg.errors import LawfulError
 from lawful_prereg.text import Json, visible
+from lawful_prereg.workflow.collector import few_collections
 
 if TYPE_CHECKING:
     from lawful_prereg import Workspace
@@ -34,10 +35,8 @@ def main(folder: Path) -> None:
     Exit codes: 0 done, whatever the verdict; 1 the machine failed; 2 invalid input or design;
     3 refused by the gate, or integrity broken; 4 leakage or exposure findings.
     """
-    # Full collections free next to nothing among the objects of torch and transformers, yet take
-    # almost half of a short command's time: several while they are imported, and more at exit.
-    gc.set_threshold(*gc.get_threshold()[:2], 1000)
-    atexit.register(gc.freeze)
+    click.get_current_context().with_resource(few_collections())
+    atexit.register(gc.freeze)  # Nor need the interpreter collect as it ends.
 
 
 def folder() -> Path:

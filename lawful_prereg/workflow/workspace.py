@@ -13,6 +13,7 @@ from lawful_prereg.errors import InvalidInput, RunFailed
 from lawful_prereg.seal.layout import StudyPaths, all_studies
 from lawful_prereg.text import Json
 from lawful_prereg.workflow import folders
+from lawful_prereg.workflow.collector import few_collections
 
 if TYPE_CHECKING:
     import polars as pl
@@ -33,7 +34,8 @@ def _verb(method: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(method)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
-            return method(*args, **kwargs)
+            with few_collections():
+                return method(*args, **kwargs)
         except OSError as error:
             raise RunFailed(
                 f"{error.filename or 'the disk'}: {error.strerror or error}. Everything committed "

@@ -50,7 +50,7 @@ def cases(folder: Path) -> Iterator[tuple[str, dict, list[str], dict]]:
     yield "2,000-token prompts", small, texts(6, 2000), SCORE
     yield "20-token answers", small, texts(18, 32), STEER | {"answers": long}
     yield "Edits at every position", small, texts(18, 32), STEER | {"position": "all"}
-    yield "262,144 tokens", {"id": str(wide)}, texts(18, 32), STEER
+    yield "262,144-token vocabulary", {"id": str(wide)}, texts(18, 32), STEER
     yield "360M in bfloat16", {"id": shapes.LARGER, "dtype": "bfloat16"}, texts(18, 32), STEER
     least = {"id": str(tiny.save("llama", folder / "tiny"))}
     for count in (10_000, 100_000):

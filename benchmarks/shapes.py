@@ -71,7 +71,7 @@ def main() -> None:
         def score(path: str, job: tuple = (model, asked, vectors, found)) -> None:
             job[3][path] = answer(Engine(job[0], path), job[1], job[2]).logp
 
-        shared, batched = best_of(partial(score, "shared"), partial(score, "batched"), rounds=7)
+        shared, batched = best_of(partial(score, "shared"), partial(score, "batched"), rounds=15)
         gap = np.abs(found["shared"] - found["batched"]).max()
         row(name, f"{shared:.2f}", f"{batched:.2f}", f"{batched / shared:.2f}x", f"{gap:.0e}")
 

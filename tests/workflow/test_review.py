@@ -1,5 +1,6 @@
 """Where features meet: several models, pinned code, donors, sealed directions and bundles."""
 
+import gc
 import shutil
 
 import pytest
@@ -192,3 +193,11 @@ def test_an_amendment_tells_two_models_of_one_name_apart(workspace, model, tmp_p
     ledger = workspace.root / "protocols/s.frozen/ledger.jsonl"
     assert " as a: " in ledger.read_text()
     assert " as b: " not in ledger.read_text()
+
+
+def test_a_verb_leaves_the_garbage_collector_as_it_found_it(workspace):
+    before = gc.get_threshold()
+    workspace.status()
+    with pytest.raises(InvalidInput):
+        workspace.check("absent")
+    assert gc.get_threshold() == before

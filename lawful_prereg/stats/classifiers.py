@@ -1,8 +1,9 @@
 """Classifiers that are fitted for many labellings of the same vectors at once.
 
 Each takes the training and test vectors, does all that no label affects, and gives a `Scorer`. That
-takes labels as [labellings, training rows] and the number of classes, and gives scores as [classes,
-labellings, test rows]. A labelling costs no more for vectors that are wider than they are many.
+takes labels as [labellings, training rows] and the classes' sizes as [classes, labellings], and
+gives scores as [classes, labellings, test rows]. A labelling costs no more for vectors that are
+wider than they are many.
 """
 
 import functools
@@ -13,7 +14,7 @@ import numpy as np
 from lawful_prereg.stats.arrays import Floats, Ints, Undefined
 from lawful_prereg.stats.vectors import SHORTEST, class_cells, class_sums, difference, one_hot, unit
 
-Scorer = Callable[[Ints, int], Floats]
+Scorer = Callable[[Ints, Floats], Floats]
 _TIE = 1e-10
 _GRADIENT = 1e-9
 _CELLS_AT_ONCE = 1 << 21
@@ -36,8 +37,9 @@ def held_out_labels(
         scorer = classifier(vectors[~test], vectors[test])
         for start in range(0, len(labels), most):
             part = slice(start, start + most)
-            scores = scorer(known := labels[part][:, ~test], classes)
-            scores[_by_class(known, classes) == 0] = -np.inf
+            known = labels[part][:, ~test]
+            scores = scorer(known, sizes := _by_class(known, classes))
+            scores[sizes == 0] = -np.inf
             given[part, test] = (scores >= scores.max(axis=0) - _TIE).argmax(axis=0)
     return given
 
@@ -51,8 +53,8 @@ def nearest_centroid(train: Floats, test: Floats, idf: bool) -> Scorer:
     train, test = unit(train), unit(test)
     products = functools.cache(lambda: (train @ train.T, train @ test.T))
 
-    def scores(labels: Ints, classes: int) -> Floats:
-        largest = int(_by_class(labels, classes).max())
+    def scores(labels: Ints, sizes: Floats) -> Floats:
+        classes, largest = len(sizes), int(sizes.max())
         small = largest * _SMALL_CLASS <= len(train) <= _MOST_IN_GRAM
         if train.shape[1] < len(train) and not small:
             sums = class_sums(labels, classes, train)
@@ -61,7 +63,7 @@ def nearest_centroid(train: Floats, test: Floats, idf: bool) -> Scorer:
             gram, across = products()
             dots = class_sums(labels, classes, across)
             if small:
-                squares = _by_class(np.sort(labels), classes, _with_fellows(labels, largest, gram))
+                squares = _small_class_squares(labels, classes, largest, gram)
             else:
                 own = np.take_along_axis(class_sums(labels, classes, gram), labels[None], axis=0)
                 squares = _by_class(labels, classes, own)
@@ -71,14 +73,14 @@ def nearest_centroid(train: Floats, test: Floats, idf: bool) -> Scorer:
     return scores
 
 
-def _with_fellows(labels: Ints, largest: int, gram: Floats) -> Floats:
-    """In the order of the labels, each row's share of the products within its class."""
+def _small_class_squares(labels: Ints, classes: int, largest: int, gram: Floats) -> Floats:
+    """The squared length of each class's sum, from the products of its pairs of rows."""
     order, ordered = np.argsort(labels), np.sort(labels)
     shares = gram.diagonal()[order]
     for gap in range(1, largest):
         fellows = ordered[:, gap:] == ordered[:, :-gap]
         shares[:, gap:] += 2 * fellows * gram.take(order[:, gap:] * len(gram) + order[:, :-gap])
-    return shares
+    return _by_class(ordered, classes, shares)
 
 
 def probe(train: Floats, test: Floats, method: str, penalty: float, scale: bool) -> Scorer:
@@ -94,12 +96,12 @@ def probe(train: Floats, test: Floats, method: str, penalty: float, scale: bool)
     )
     penalties = np.append(np.full(len(values), penalty), 0.0)
 
-    def scores(labels: Ints, classes: int) -> Floats:
-        targets = one_hot(labels, classes)
+    def scores(labels: Ints, sizes: Floats) -> Floats:
+        targets = one_hot(labels, len(sizes))
         if method == "ridge":  # The columns are orthogonal.
             weights = _times(targets, train) / ((train * train).sum(axis=0) + penalties)
         else:  # Two softmax classes share out the one weight vector of binary logistic regression.
-            binary = targets.any(axis=2).sum(axis=0) == 2
+            binary = (sizes > 0).sum(axis=0) == 2
             weights = _logistic(train, targets, (1 + binary)[:, None] * penalties)
         return _times(weights, test.T)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from lawful_prereg.stats.arrays import Codes, Floats, Ints, batches, dense, per_group
+from lawful_prereg.stats.arrays import Codes, Floats, Ints, batches, dense, per_group, rebatched
 from lawful_prereg.stats.statistics import Labelled, Linear
 from lawful_prereg.stats.stream import Stream
 from lawful_prereg.stats.tails import Alternative, Tested, tail
@@ -114,7 +114,7 @@ def circular_shift(point: Labelled, alternative: Alternative, reverse: bool) -> 
     null = []
     for labels in (point.labels, point.labels[::-1])[: 1 + reverse]:
         turns = np.lib.stride_tricks.sliding_window_view(np.tile(labels, 2)[:-1], len(labels))
-        for part in np.array_split(turns, max(turns.size >> 20, 1)):
+        for part in rebatched([turns], (1 << 20) // len(labels)):
             null.append(_statistics([point], part))
     return _tested([point], np.hstack(null), alternative, exact=True, mirrored=None)
 

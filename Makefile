@@ -34,6 +34,6 @@ bench: install .venv-peers/installed
 	$(BIN)/python benchmarks/lens_fit.py --tokens 40 --batches 16
 	$(BIN)/python benchmarks/circuits.py hold
 	$(BIN)/python benchmarks/circuits.py recompute --walkers 8 --tau 0.99 --tau 0.995 --tau 0.999
-	for name in resampling overlap audit analysis_scale shapes commands memory startup; do \
+	for name in resampling overlap audit analysis_scale shapes commands other_commands memory startup; do \
 	  $(BIN)/python benchmarks/$$name.py || exit; done
 	$(BIN)/python benchmarks/shipped.py --process heat ioi

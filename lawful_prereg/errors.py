@@ -32,6 +32,10 @@ class InvalidInput(LawfulError):
     exit_code = 2
 
 
+class LaterRelease(InvalidInput):
+    """A stored study needs a later release than this one. Nobody has altered it."""
+
+
 class Refused(LawfulError):
     """The gate is closed, or something stored is not what the ledger says."""
 
@@ -63,6 +67,19 @@ class Problems:
     def raise_any(self) -> None:
         if self.found:
             raise InvalidInput(*self.found)
+
+
+@contextmanager
+def machine_failures() -> Iterator[None]:
+    """Report a failure of the disk, or too little memory, as `RunFailed`."""
+    kept = "Everything committed is kept; remove the cause and give the same command again"
+    try:
+        yield
+    except OSError as error:
+        place = error.filename or "the disk"
+        raise RunFailed(f"{place}: {error.strerror or error}. {kept}") from error
+    except MemoryError:
+        raise RunFailed(f"there is too little memory. {kept}") from None
 
 
 def show(value: object, width: int = 80) -> str:

@@ -43,16 +43,18 @@ def _within(lock: Lock) -> Iterator[str]:
     for name, source in lock.sources.items():
         if digest_json(source.content) != source.digest:
             yield f"its copy of {name} does not match its digest"
-    listed = lock.protocol.manifests
+    listed, defaults = lock.protocol.manifests, lock.version_of("defaults")
 
     def read(kind: type[S], *paths: str) -> list[S]:
-        return [parse(kind, lock.sources[path].content, path) for path in paths]
+        return [parse(kind, lock.sources[path].content, path, defaults) for path in paths]
 
     recipes = {
         r.id: r.dump() for m in read(DirectionsManifest, *listed.directions) for r in m.items
     }
     definitions = [
-        m.model_copy(update={"items": [endpoint.with_defaults() for endpoint in m.items]}).dump()
+        m.model_copy(
+            update={"items": [endpoint.with_defaults(defaults) for endpoint in m.items]}
+        ).dump()
         for m in read(EndpointsManifest, *listed.endpoints)
     ]
     (protocol,) = read(Protocol, f"protocols/{lock.study}.json")
@@ -88,7 +90,9 @@ def _within(lock: Lock) -> Iterator[str]:
         replaced = {name: chosen.dump() for name, chosen in named.overrides.layers.items()}
         owners |= {table_name(name, model): (v, model) for name, v in (sets | replaced).items()}
     for name, layers in lock.layers.items():
-        if layers not in _layers(lock, parse(LayerSet, owners[name][0], name), owners[name][1]):
+        if layers not in _layers(
+            lock, parse(LayerSet, owners[name][0], name, defaults), owners[name][1]
+        ):
             yield f"its layer set {name} differs from its source"
     if merged_synonyms(manifests) != lock.synonyms:
         yield "its synonyms differ from their source"

@@ -42,7 +42,9 @@ def set_texts(history: History, lock: Lock, spec: Rating) -> list[str]:
         return sorted_by_key(Records(history, name, lock).read(), lock.tables[name])
 
     table, prompts = lock.tables[spec.id], {item.id: item.content for item in lock.prompts}
-    context = Context(lock.tables, load, table.job["carried"], texts=prompts, cohorts=lock.cohorts)
+    context = Context(
+        lock.tables, load, table.job["carried"], None, prompts, lock.cohorts, lock.methods
+    )
     frame, keys = run_pipeline(spec.sets, context).frame, table.job["keys"]
     found = dict(zip(frame.select(keys).rows(), frame[VALUE], strict=True))
     planned = PlannedRows(table).axes[0].select(keys).rows()

@@ -10,10 +10,11 @@ from lawful_prereg.checks.terms import contains_term
 from lawful_prereg.errors import show
 from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import StudyPaths
+from lawful_prereg.spec.checks import LeakageCheck
 from lawful_prereg.spec.directions import Direction, SealedDirection
 from lawful_prereg.spec.lock import Finding, Lock, Table, unpack
 from lawful_prereg.spec.prompts import Item
-from lawful_prereg.spec.protocol import LeakageCheck, Waiver
+from lawful_prereg.spec.protocol import Waiver
 
 Found = Iterator[tuple[LeakageCheck, str]]
 Origins = dict[str, tuple[Lock, Direction]]

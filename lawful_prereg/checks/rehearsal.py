@@ -19,7 +19,7 @@ from lawful_prereg.spec.inference import TwoGroups
 from lawful_prereg.spec.lock import Column, Table
 from lawful_prereg.spec.prompts import Item
 from lawful_prereg.spec.steps import listed
-from lawful_prereg.stats import power
+from lawful_prereg.stats import METHODS, power
 from lawful_prereg.stats.arrays import Undefined
 from lawful_prereg.stats.intervals import clopper_pearson
 from lawful_prereg.stats.stream import Stream
@@ -49,6 +49,7 @@ def rehearse(
     problems: Problems,
     prompts: Sequence[Item] = (),
     cohorts: Mapping[str, list[str]] | None = None,
+    methods: Mapping[str, int] = METHODS,
 ) -> Rehearsal:
     """Add to `problems` whatever would crash the analysis or leave it unable to pass."""
     planned = functools.cache(
@@ -63,7 +64,7 @@ def rehearse(
             def load(measurement: str, stream: Stream = stream) -> pl.DataFrame:
                 return _simulated(planned(measurement), tables[measurement], stream, guesses)
 
-            context = Context(tables, load, {}, stream, texts, cohorts or {})
+            context = Context(tables, load, {}, stream, texts, cohorts or {}, methods)
             rehearsal.contexts[name] = context
             try:
                 return work(context)

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -18,7 +17,6 @@ from lawful_prereg.cli.base import (
     study_argument,
     workspace,
 )
-from lawful_prereg.errors import InvalidInput
 from lawful_prereg.text import Json
 
 
@@ -67,26 +65,6 @@ def schema(kind: str | None) -> Json:
     KIND is protocol, prompts, layers, directions or endpoints; without it, the schema fits all.
     """
     return lawful_prereg.Workspace.schema(kind)
-
-
-@command(show_plan.imported, "import")
-@click.argument("file", type=FILE)
-@click.option("--name", required=True, help="Write manifests/NAME.prompts.json.")
-@click.option("--text", required=True, metavar="COL", help="The column that holds the prompt.")
-@click.option("--id", metavar="COL", help="By default the column `id`, or else the row's number.")
-@click.option("--render", type=click.Choice(["plain", "chat"]), default="plain", show_default=True)
-@click.option("--where", multiple=True, metavar="COL=VALUE", help="Keep only these rows.")
-@click.option("--items", metavar="PATH", help="In JSON, the list to read, such as families.cases.")
-@click.option("--positive", metavar="COL", help="Each prompt's positive answer.")
-@click.option("--negative", metavar="COL", help="Each prompt's negative answer.")
-@click.option("--tracked", metavar="COL", help="Each prompt's tracked terms.")
-@click.option("--force", is_flag=True, help="Replace the manifest if it exists.")
-def import_(file: Path, where: tuple[str, ...], **options: Any) -> Json:
-    """Make a prompts manifest from CSV, TSV, JSON, JSONL or Parquet."""
-    filters = dict(entry.split("=", 1) for entry in where if "=" in entry)
-    if len(filters) < len(where):
-        raise InvalidInput("--where: give COL=VALUE, once for each column")
-    return workspace().import_prompts(file, where=filters, **options)
 
 
 @command(show_plan.checked)

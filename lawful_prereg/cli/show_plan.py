@@ -1,23 +1,14 @@
 """What the authoring commands print."""
 
-import json
 from collections.abc import Iterator
 
+from lawful_prereg.cli.show_inputs import inputs
 from lawful_prereg.cli.show_results import findings, number
 from lawful_prereg.text import Json
-
-_TOKENS_SHOWN = 30
 
 
 def _head(done: Json) -> str:
     return f"Head to publish: {done['head']}"
-
-
-def imported(done: Json) -> Iterator[str]:
-    yield f"Wrote {done['prompts']:,} prompts to {done['manifest']}"
-    yield f"Labels: {', '.join(done['labels']) or 'none'}"
-    if done["left_out"]:
-        yield f"Left out, since they hold lists or objects: {', '.join(done['left_out'])}"
 
 
 def _summary(plan: Json) -> Iterator[str]:
@@ -38,11 +29,7 @@ def _summary(plan: Json) -> Iterator[str]:
 
 def checked(plan: Json) -> Iterator[str]:
     yield from _summary(plan)
-    for what, forms in list(plan["tokens"].items())[:_TOKENS_SHOWN]:
-        for ids, pieces in forms.items():
-            yield f"Tokens of {what}: [{ids}] {json.dumps(pieces, ensure_ascii=False)}"
-    if (more := len(plan["tokens"]) - _TOKENS_SHOWN) > 0:
-        yield f"... and {more} more in --json"
+    yield from inputs(plan)
     for found in plan["overlap"]:
         yield (
             f"Overlap of {found['measurement']} with {found['against']}: "

@@ -11,6 +11,7 @@ from lawful_prereg.endpoints.sheet import VALUE, Sheet, first_rows, group_ids, i
 from lawful_prereg.errors import InvalidInput, hint, show
 from lawful_prereg.spec.lock import Lock, Table
 from lawful_prereg.spec.steps import Pipeline, Where
+from lawful_prereg.stats import METHODS
 from lawful_prereg.stats.arrays import Floats, Ints
 from lawful_prereg.stats.stream import Stream
 
@@ -48,6 +49,8 @@ class Context:
     """Each prompt's words, without any chat template, by id."""
     cohorts: Mapping[str, list[str]] = field(default_factory=dict)
     """Each cohort's prompt ids."""
+    methods: Mapping[str, int] = field(default_factory=METHODS.copy)
+    """The version of each method, as the lock records it."""
     apart: tuple[str, ...] = ()
     """Columns that every step keeps apart: the curve's, and the null draw."""
     moving: dict[str, str] = field(default_factory=dict)
@@ -62,7 +65,7 @@ class Context:
     def of(cls, lock: Lock, load: Callable[[str], pl.DataFrame], name: str) -> "Context":
         """For the analysis of one endpoint or selection."""
         texts = {item.id: item.content for item in lock.prompts}
-        return cls(lock.readable, load, lock.carried[name], None, texts, lock.cohorts)
+        return cls(lock.readable, load, lock.carried[name], None, texts, lock.cohorts, lock.methods)
 
     def source(self, pipeline: Pipeline) -> Sheet:
         if pipeline.from_ not in self.tables:

@@ -7,10 +7,9 @@ import polars as pl
 
 from lawful_prereg.endpoints.context import Context
 from lawful_prereg.endpoints.evaluate import Evaluation, Point, evaluate, select, unit_values
-from lawful_prereg.errors import InvalidInput, Refused
+from lawful_prereg.errors import InvalidInput
 from lawful_prereg.spec.endpoints import Endpoint, EndpointSet, Rule
 from lawful_prereg.spec.lock import Lock
-from lawful_prereg.stats import METHODS
 from lawful_prereg.stats.multiplicity import adjust
 from lawful_prereg.text import Json
 
@@ -22,8 +21,6 @@ def judge(lock: Lock, load: Callable[[str], pl.DataFrame]) -> Json:
 
     What the data leaves undefined (a zero divisor, an emptied group) is `void`, with the cause.
     """
-    if unknown := [name for name, number in lock.methods.items() if METHODS.get(name) != number]:
-        raise Refused(f"this release lacks the lock's version of {unknown[0]}; upgrade it")
     spec = lock.endpoints
     done: dict[str, Evaluation] = {}
     selections: Json = {}

@@ -7,14 +7,15 @@ from lawful_prereg.checks.design import aliasing_notes, design_findings
 from lawful_prereg.checks.leakage import inspect_leakage, waive
 from lawful_prereg.checks.rehearsal import rehearse
 from lawful_prereg.errors import InvalidInput, Leakage, Problems
+from lawful_prereg.plan.binding import attempts_of
 from lawful_prereg.plan.draft import read_draft
-from lawful_prereg.plan.measured import binding, resolve_measured
+from lawful_prereg.plan.measured import resolve_measured
 from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import StudyPaths
+from lawful_prereg.seal.versions import amended_versions, current_versions
 from lawful_prereg.spec.endpoints import EndpointSet
-from lawful_prereg.spec.lock import Attempt, Finding, Lock
+from lawful_prereg.spec.lock import Finding, Lock
 from lawful_prereg.spec.unions import readable
-from lawful_prereg.stats import METHODS
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,8 @@ class Plan:
     lock: Lock
     endpoints: dict[str, dict[str, Any]]
     """What the rehearsal found of each."""
-    tokens: dict[str, Any]
+    inputs: dict[str, Any]
+    """What the prompts and answers became."""
     overlap: list[dict[str, Any]]
     notes: list[str]
 
@@ -30,15 +32,20 @@ class Plan:
 def build_plan(paths: StudyPaths, history: History | None = None) -> Plan:
     """The first lock or, given the study's history, the next."""
     problems = Problems()
-    draft = read_draft(paths, problems)
+    versions = amended_versions(history.lock, history.has_output) if history else current_versions()
+    draft = read_draft(paths, problems, versions.get("defaults", 1))
     problems.raise_any()
     protocol, locks = draft.protocol, history.locks if history else []
-    measured, tokens = resolve_measured(draft, locks[-1] if locks else None, problems)
+    resolved = resolve_measured(draft, locks[-1] if locks else None, problems)
+    measured = resolved.fields
     tables = readable(measured["tables"])
     failed = {measurement.id for measurement in protocol.measurements} - tables.keys()
     endpoints = _without(draft.endpoints, failed)
-    rehearsal = rehearse(endpoints, tables, problems, measured["prompts"], measured["cohorts"])
-    design = waive(design_findings(endpoints.items, tables, rehearsal, problems), protocol.waivers)
+    rehearsal = rehearse(
+        endpoints, tables, problems, measured["prompts"], measured["cohorts"], versions
+    )
+    found = [*resolved.findings, *design_findings(endpoints.items, tables, rehearsal, problems)]
+    design = waive(found, protocol.waivers)
     for finding in design:
         if not finding.waived:
             problems.add(_refusal(finding))
@@ -49,13 +56,10 @@ def build_plan(paths: StudyPaths, history: History | None = None) -> Plan:
         protocol=protocol,
         endpoints=endpoints,
         carried={name: context.carried for name, context in sorted(rehearsal.contexts.items())},
-        methods=METHODS,
+        methods=versions,
         findings=design,
         development=draft.development,
-        attempts={
-            name: _attempt(name, binding(draft, measured, name), locks)
-            for name in measured["tables"]
-        },
+        attempts={},
         sources=draft.sources,
         **measured,
     )
@@ -66,8 +70,10 @@ def build_plan(paths: StudyPaths, history: History | None = None) -> Plan:
     if blocking:
         raise Leakage(*blocking)
     notes = sorted({note for table in tables.values() for note in aliasing_notes(table)})
-    lock = lock.model_copy(update={"findings": design + leakage})
-    return Plan(lock, rehearsal.reports, tokens, overlap, notes)
+    lock = lock.model_copy(
+        update={"findings": design + leakage, "attempts": attempts_of(lock, locks)}
+    )
+    return Plan(lock, rehearsal.reports, resolved.shown, overlap, notes)
 
 
 def _without(endpoints: EndpointSet, measurements: set[str]) -> EndpointSet:
@@ -75,13 +81,6 @@ def _without(endpoints: EndpointSet, measurements: set[str]) -> EndpointSet:
     if not measurements:
         return endpoints
     return EndpointSet(items=[e for e in endpoints.items if not e.measurements() & measurements])
-
-
-def _attempt(measurement: str, binding: str, locks: list[Lock]) -> Attempt:
-    earlier = [lock.attempts[measurement] for lock in locks if measurement in lock.attempts]
-    same = [attempt for attempt in earlier if attempt.binding == binding]
-    number = max((attempt.number for attempt in earlier), default=0) + 1
-    return same[0] if same else Attempt(number=number, binding=binding)
 
 
 def _refusal(finding: Finding) -> str:

@@ -6,7 +6,7 @@ from typing import TypeVar
 from lawful_prereg.errors import InvalidInput, Problems, hint, show
 from lawful_prereg.seal.layout import StudyPaths, all_studies
 from lawful_prereg.seal.pins import read_source
-from lawful_prereg.spec.base import MAX_PROMPTS, File, parse, repeated
+from lawful_prereg.spec.base import DEFAULTS, MAX_PROMPTS, File, parse, repeated
 from lawful_prereg.spec.directions import Direction, DirectionsManifest
 from lawful_prereg.spec.endpoints import EndpointSet, EndpointsManifest
 from lawful_prereg.spec.layers import LayerSet, LayersManifest
@@ -22,6 +22,8 @@ class Draft:
     paths: StudyPaths
     protocol: Protocol
     sources: dict[str, Source]
+    defaults: int
+    """The version of the defaults under which the study was first frozen, or else today's."""
     prompts: list[tuple[PromptsManifest, list[Item]]] = field(default_factory=list)
     development: list[str] = field(default_factory=list)
     layers: dict[str, LayerSet] = field(default_factory=dict)
@@ -33,20 +35,20 @@ class Draft:
         return [item for _, items in self.prompts for item in items]
 
 
-def read_draft(paths: StudyPaths, problems: Problems) -> Draft:
+def read_draft(paths: StudyPaths, problems: Problems, defaults: int = DEFAULTS) -> Draft:
     """The draft, less any manifest that is wrong; what is wrong with it goes to `problems`."""
     name = paths.name(paths.draft)
     if not paths.draft.exists():
         raise InvalidInput(f"there is no {name}; {hint(paths.study, all_studies(paths.root))}")
     sources = {name: read_source(paths, name)}
-    draft = Draft(paths, parse(Protocol, sources[name].content, name), sources)
+    draft = Draft(paths, parse(Protocol, sources[name].content, name, defaults), sources, defaults)
 
     def each(kind: type[F], names: list[str]) -> list[tuple[str, F]]:
         found = []
         for name in names:
             with problems.at():
                 sources[name] = read_source(paths, name)
-                found.append((name, parse(kind, sources[name].content, name)))
+                found.append((name, parse(kind, sources[name].content, name, defaults)))
         return found
 
     listed = draft.protocol.manifests
@@ -63,7 +65,7 @@ def read_draft(paths: StudyPaths, problems: Problems) -> Draft:
     draft.layers, draft.directions = dict(sets), dict(recipes)
     manifests = [manifest for _, manifest in each(EndpointsManifest, listed.endpoints)]
     draft.endpoints = EndpointSet(
-        items=[endpoint.with_defaults() for m in manifests for endpoint in m.items],
+        items=[endpoint.with_defaults(defaults) for m in manifests for endpoint in m.items],
         families=[family for m in manifests for family in m.families],
         rules=[rule for m in manifests for rule in m.rules],
         selections=[selection for m in manifests for selection in m.selections],

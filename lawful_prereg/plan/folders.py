@@ -6,7 +6,7 @@ from lawful_prereg.errors import InvalidInput, Refused, RunFailed, show
 from lawful_prereg.measure.hub import from_hub
 from lawful_prereg.seal.canonical import read_json
 from lawful_prereg.seal.layout import StudyPaths
-from lawful_prereg.seal.pins import MODEL_FILES
+from lawful_prereg.seal.model_files import MODEL_FILES
 from lawful_prereg.seal.sources import ELSEWHERE
 from lawful_prereg.spec.lock import PinnedModel
 

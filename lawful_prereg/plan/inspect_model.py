@@ -1,5 +1,6 @@
 """What can be known of a model without loading its weights."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +9,14 @@ import transformers
 from lawful_prereg.engine.architecture import choose_path, is_causal
 from lawful_prereg.errors import InvalidInput
 from lawful_prereg.plan.encoder import Encoder
-from lawful_prereg.seal.pins import model_files, read_config
+from lawful_prereg.seal.model_files import model_files, read_config
+from lawful_prereg.spec.input_checks import InputCheck
 from lawful_prereg.spec.protocol import Attention, LanguageModel
 
 
-def inspect_model(spec: LanguageModel, folder: Path) -> tuple[dict[str, Any], Encoder]:
+def inspect_model(
+    spec: LanguageModel, folder: Path, flag: Callable[[InputCheck, str, str], None]
+) -> tuple[dict[str, Any], Encoder]:
     """What the config says of it, and its tokenizer."""
     names = [path.name for path in model_files(folder)]
     if "config.json" not in names:

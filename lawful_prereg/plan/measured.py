@@ -1,7 +1,7 @@
 """The part of a lock that the records depend on: models, prompts, layers, directions and tables."""
 
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, get_args
 
 from lawful_prereg.errors import InvalidInput, Problems
 from lawful_prereg.measure import kind_module
@@ -10,10 +10,11 @@ from lawful_prereg.plan.earlier import Earlier
 from lawful_prereg.plan.folders import find_model, local_folder
 from lawful_prereg.plan.imports import local_files
 from lawful_prereg.plan.planner import Planner
-from lawful_prereg.seal.canonical import digest_json
-from lawful_prereg.seal.pins import model_changes, pin_model_files, pinned_file_changes
+from lawful_prereg.seal.model_files import model_changes, pin_model_files
+from lawful_prereg.seal.pins import pinned_file_changes
 from lawful_prereg.spec.circuit import LawMeasurement
-from lawful_prereg.spec.lock import Encoding, Lock, PinnedModel, Table, pack
+from lawful_prereg.spec.input_checks import InputCheck
+from lawful_prereg.spec.lock import Encoding, Finding, Lock, PinnedModel, Table, pack
 from lawful_prereg.spec.measurements import Measurement
 from lawful_prereg.spec.protocol import LanguageModel, Protocol
 from lawful_prereg.spec.unions import MODEL, table_name
@@ -24,13 +25,21 @@ FIELDS = (
 )
 
 
-def resolve_measured(
-    draft: Draft, previous: Lock | None, problems: Problems
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Those `FIELDS` of the lock, with a table for each measurement that could be planned, and
-    the tokens that were resolved on the way."""
+@dataclass(frozen=True)
+class Measured:
+    fields: dict[str, Any]
+    """Those `FIELDS` of the lock, with a table for each measurement that could be planned."""
+    findings: list[Finding]
+    """Of the input checks, before any waiver."""
+    shown: dict[str, Any] = field(default_factory=lambda: {"tokens": {}})
+    """What `check` reports of the inputs, beside the lock."""
+
+
+def resolve_measured(draft: Draft, previous: Lock | None, problems: Problems) -> Measured:
+    """Resolve the measurements against their models, adding what is wrong to `problems`."""
     if previous and _same_inputs(draft, previous):  # Never resolve again what has not changed.
-        return {name: getattr(previous, name) for name in FIELDS}, {}
+        standing = [f for f in previous.findings if f.check in get_args(InputCheck)]
+        return Measured({name: getattr(previous, name) for name in FIELDS}, standing)
     protocol, earlier, place = (
         draft.protocol,
         Earlier(draft.paths, previous),
@@ -39,6 +48,7 @@ def resolve_measured(
     measured: dict[str, Any] = {"layers": {}, "models": {}, "tables": {}}
     recipes: dict[str, Any] = {}
     tokens: dict[str, Any] = {}
+    findings: list[Finding] = []
     for model in sorted(protocol.models) or [MODEL]:
         planner = Planner(_as_overridden(draft, model), earlier)
         if any(map(_needs_model, protocol.measurements)):
@@ -70,12 +80,13 @@ def resolve_measured(
             what + f" on {model}" * bool(protocol.models): v for what, v in planner.tokens.items()
         }
         recipes |= planner.recipes
+        findings += planner.findings
     _require_alike(measured["tables"], problems)
     for study, weights in earlier.models:
         if any(weights != model.weights for model in measured["models"].values()):
             problems.add(f"{place}: {study} was run on other weights, so its results do not apply")
     used = {recipe for table in measured["tables"].values() for recipe in table.directions}
-    return measured | {
+    measured |= {
         "directions": [recipes[recipe] for recipe in sorted(used)],
         "prompts": draft.items,
         "cohorts": {c: [p.item.id for p in found] for c, found in sorted(planner.cohorts.items())},
@@ -84,7 +95,8 @@ def resolve_measured(
         "lenses": dict(sorted(planner.lenses.items())),
         "synonyms": planner.synonyms,
         "links": earlier.links,
-    }, tokens
+    }
+    return Measured(measured, findings, {"tokens": tokens})
 
 
 def _needs_model(spec: Measurement) -> bool:
@@ -156,7 +168,7 @@ def _pin_model(planner: Planner, name: str, previous: Lock | None) -> PinnedMode
         folder, commit = find_model(paths, name, spec.id, revision)
         from lawful_prereg.plan.inspect_model import inspect_model
 
-        fields, encoder = inspect_model(spec, folder)
+        fields, encoder = inspect_model(spec, folder, planner.flag)
         files = pin_model_files(folder)
     except InvalidInput as error:
         raise InvalidInput(f"{place}: {error}") from None
@@ -200,29 +212,3 @@ def _code(protocol: Protocol) -> list[str]:
     holders = [protocol.model, *(getattr(spec, "law", None) for spec in protocol.measurements)]
     named = [spec.file for spec in protocol.measurements if spec.kind == "python"]
     return named + [file for holder in holders if (file := getattr(holder, "code", None))]
-
-
-def binding(draft: Draft, measured: dict[str, Any], name: str) -> str:
-    """The digest of a table and all that its rows depend on."""
-    table: Table = measured["tables"][name]
-    spec = draft.protocol.measurement_on(table.part_of or name, table.model)
-    depends: dict[str, Any] = {"spec": spec.dump(), "table": table.dump()}
-    if sources := sorted(spec.sets.measurements()) if spec.kind == "rating" else table.reads:
-        planned = (source for source in sources if source in measured["tables"])
-        depends["sources"] = [binding(draft, measured, source) for source in planned]
-    if table.provenance != "attached":
-        depends["seed"] = draft.protocol.seed
-    if table.model:
-        model: PinnedModel = measured["models"][table.model]
-        depends |= {
-            "files": {name: file.canonical or file.digest for name, file in model.files.items()},
-            "engine": [model.dtype, model.attention, model.path],
-            "prompts": [model.prompts[prompt].ids for prompt in table.prompts],
-            "terms": [model.terms.get(term) for term in table.levels("term")],
-            "lenses": [
-                binding(draft, measured, lens.measurement) if lens.measurement else lens.digests
-                for lens in (measured["lenses"][name] for name in table.lenses)
-            ],
-            "directions": [r.dump() for r in measured["directions"] if r.id in table.directions],
-        }
-    return digest_json(depends)

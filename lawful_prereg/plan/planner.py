@@ -18,9 +18,10 @@ from lawful_prereg.plan.imports import local_files
 from lawful_prereg.seal.layout import inside
 from lawful_prereg.spec.conditions import Match
 from lawful_prereg.spec.directions import Direction
+from lawful_prereg.spec.input_checks import InputCheck
 from lawful_prereg.spec.layers import LayerSet
 from lawful_prereg.spec.lenses import FitLens
-from lawful_prereg.spec.lock import Axis, Design, PinnedLens, PinnedModel, Table, pack
+from lawful_prereg.spec.lock import Axis, Design, Finding, PinnedLens, PinnedModel, Table, pack
 from lawful_prereg.spec.measurements import Marker, Position
 from lawful_prereg.spec.prompts import Answers, merged_synonyms
 from lawful_prereg.spec.protocol import Use
@@ -50,6 +51,11 @@ class Planner:
         self.synonyms = merged_synonyms([manifest for manifest, _ in draft.prompts])
         self.tokens: dict[str, Any] = {}
         """What answers, concept words and markers became, for `check` to show."""
+        self.findings: list[Finding] = []
+
+    def flag(self, check: InputCheck, subject: str, message: str) -> None:
+        """Refuse an input that the author may yet mean. A waiver of `check` accepts it."""
+        self.findings.append(Finding(check=check, subject=subject, message=message))
 
     def pin(self, file: str) -> tuple[Path, str]:
         if not (path := inside(self.draft.paths.root, file)).is_file():

@@ -7,7 +7,8 @@ from pathlib import Path
 from lawful_prereg.errors import Refused
 from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import StudyPaths
-from lawful_prereg.seal.pins import draft_changes, model_changes
+from lawful_prereg.seal.model_files import model_changes
+from lawful_prereg.seal.pins import draft_changes
 from lawful_prereg.spec.lock import PinnedModel
 
 _KEY = object()

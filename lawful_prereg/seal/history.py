@@ -17,7 +17,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from lawful_prereg.errors import InvalidInput, Refused, hint, show
+from pydantic import BaseModel
+
+from lawful_prereg.errors import InvalidInput, LaterRelease, Refused, hint, show
 from lawful_prereg.seal.canonical import (
     MAX_DEPTH,
     MAX_LOCK_BYTES,
@@ -29,6 +31,7 @@ from lawful_prereg.seal.canonical import (
 )
 from lawful_prereg.seal.layout import PARTIAL, StudyPaths, all_studies, files_under
 from lawful_prereg.seal.ledger import RESTORE, Ledger
+from lawful_prereg.seal.versions import require_known
 from lawful_prereg.spec import ledger as events
 from lawful_prereg.spec.base import parse
 from lawful_prereg.spec.lock import Lock
@@ -92,6 +95,10 @@ class History:
         if not self.unsealed():
             return "sealed"
         return "run in part" if self._first_output else "nothing run"
+
+    @property
+    def has_output(self) -> bool:
+        return self._first_output is not None
 
     @property
     def governing(self) -> Lock:
@@ -229,6 +236,8 @@ class History:
                 found = outline(loads(text, name, 2 * MAX_DEPTH)).items()
                 fields = sorted({key for key, _ in found ^ event.outline.items()})
                 raise InvalidInput(f"{name}: has been altered in {', '.join(fields[:8])}")
+        except LaterRelease:
+            raise
         except InvalidInput as error:
             raise Refused(*(f"{problem}; {RESTORE}" for problem in error.problems)) from None
         parent = self.digests[-1] if self.digests else None
@@ -242,11 +251,21 @@ class History:
             self._attempts.setdefault((measurement, attempt.number), Progress(folder, withheld))
 
 
+class _Versioned(BaseModel):
+    """The part of a lock that says how to read the rest."""
+
+    methods: dict[str, int]
+
+
 @functools.lru_cache(maxsize=64)
 def _parsed(text: str, name: str, digest: str) -> Lock | None:
     """The lock, if it has this digest. Every study's exposure reads every other's locks."""
     raw = loads(text, name, 2 * MAX_DEPTH)
-    return parse(Lock, raw, name) if digest_json(raw) == digest else None
+    if digest_json(raw) != digest:
+        return None
+    versions = parse(_Versioned, raw, name).methods
+    require_known(versions, name)
+    return parse(Lock, raw, name, versions.get("defaults", 1))
 
 
 def _never_frozen(paths: StudyPaths) -> InvalidInput | Refused:

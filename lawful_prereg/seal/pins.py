@@ -1,37 +1,18 @@
-"""What a lock pins outside itself: the draft's files, other files, and the model's."""
+"""What a lock pins outside itself: the draft's files, and other files of the workspace."""
 
-import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from lawful_prereg.errors import InvalidInput
 from lawful_prereg.seal.canonical import (
     differences,
-    digest_bytes,
     digest_file,
     digest_json,
-    read_text,
 )
 from lawful_prereg.seal.layout import StudyPaths, inside
 from lawful_prereg.seal.sources import source_content
-from lawful_prereg.spec.lock import Lock, ModelFile, PinnedModel, Source
+from lawful_prereg.spec.lock import Lock, Source
 
-MODEL_FILES = (
-    "config.json",
-    "adapter_config.json",
-    "generation_config.json",
-    "model*.safetensors",
-    "model.safetensors.index.json",
-    "tokenizer*",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.*",
-    "vocab.*",
-    "merges.txt",
-    "*.model",
-)
-"""All that loading a model and its tokenizer can read."""
 _CHANGES_STORED = 1000
 
 
@@ -66,7 +47,8 @@ def pinned_file_changes(paths: StudyPaths, lock: Lock) -> Iterator[str]:
 
 
 def lock_changes(before: Lock, after: Lock) -> list[str]:
-    """What an amendment changed. The ledger stores these lines, and `audit` derives them again."""
+    """What an amendment changed. The ledger stores these lines, and `audit` derives them again,
+    so their wording is part of the ledger's format."""
 
     def inputs(lock: Lock) -> dict[str, Any]:
         models = {
@@ -85,60 +67,8 @@ def lock_changes(before: Lock, after: Lock) -> list[str]:
             lines += [f"{name}: {line}" for line in differences(old[name], new[name])]
         else:
             lines.append(f"{name}: {'added' if name in new else 'removed'}")
+    for method in sorted(before.methods.keys() | after.methods.keys()):
+        if (was := before.version_of(method)) != (now := after.version_of(method)):
+            lines.append(f"the version of {method}: was {was}, is now {now}")
     more = len(lines) - _CHANGES_STORED
     return lines[:_CHANGES_STORED] + [f"... and {more} more, which the locks hold"] * (more > 0)
-
-
-def model_files(folder: Path) -> list[Path]:
-    return sorted({p for pattern in MODEL_FILES for p in folder.glob(pattern) if p.is_file()})
-
-
-def pin_model_files(folder: Path) -> dict[str, ModelFile]:
-    return {
-        path.name: ModelFile(digest=digest_file(path), canonical=_content_digest(path))
-        for path in model_files(folder)
-    }
-
-
-def read_config(folder: Path) -> Any:
-    """config.json in a form that a lock can hold, for showing which field changed."""
-    return _model_json(
-        folder / "config.json",
-        object_hook=lambda fields: {k: v for k, v in fields.items() if not k.endswith("_or_path")},
-        parse_constant=str,
-        parse_int=lambda text: int(text) if len(text) < 16 else text,
-    )
-
-
-def model_changes(model: PinnedModel, folder: Path) -> Iterator[str]:
-    found = {path.name: path for path in model_files(folder)}
-    for name in sorted(found.keys() | model.files.keys()):
-        place = f"model {model.id}: {name}"
-        if name not in found:
-            yield f"{place}: is missing"
-        elif name not in model.files:
-            yield f"{place}: was added after the freeze"
-        elif digest_file(found[name]) != (pin := model.files[name]).digest:
-            try:
-                if pin.canonical and _content_digest(found[name]) == pin.canonical:
-                    continue
-                fields = name == "config.json" and differences(model.config, read_config(folder))
-                yield from [f"{place}: {line}" for line in fields or []] or [
-                    f"{place}: has changed"
-                ]
-            except InvalidInput:
-                yield f"{place}: has changed, and is no longer JSON"
-
-
-def _content_digest(path: Path) -> str | None:
-    # Not RFC 8785, which cannot hold the 1e30 integers and infinities that these files contain.
-    if path.suffix != ".json":
-        return None
-    return digest_bytes(json.dumps(_model_json(path), sort_keys=True).encode())
-
-
-def _model_json(path: Path, **options: Any) -> Any:
-    try:
-        return json.loads(read_text(path, path.name), **options)
-    except ValueError as error:
-        raise InvalidInput(f"the model's {path.name} is not valid JSON: {error}") from None

@@ -2,9 +2,17 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
 from lawful_prereg.errors import InvalidInput, hint, show
@@ -12,6 +20,8 @@ from lawful_prereg.errors import InvalidInput, hint, show
 MAX_PROMPTS = 1_000_000
 MAX_ROWS = 20_000_000
 MAX_RESAMPLES = 10_000_000
+DEFAULTS = 2
+"""The version of the fields and their defaults. A release that adds or changes one raises it."""
 
 NAME = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,99}$"
 Name = Annotated[str, Field(pattern=NAME)]
@@ -36,16 +46,36 @@ class Spec(BaseModel):
         use_attribute_docstrings=True,
     )
 
+    former_defaults: ClassVar[dict[int, dict[str, Any]]] = {}
+    """Defaults that have changed: a version of `DEFAULTS`, to what held up to and including it.
+    A new field is listed here unless its default is what studies without it meant."""
+
     @model_validator(mode="before")
     @classmethod
-    def _known_keys(cls, data: Any) -> Any:
-        if isinstance(data, dict) and not data.keys() <= cls.model_fields.keys():
+    def _as_written(cls, data: Any, info: ValidationInfo) -> Any:
+        """Refuse unknown keys, and fill in the defaults that held when the study was frozen."""
+        if not isinstance(data, dict):
+            return data
+        if not data.keys() <= cls.model_fields.keys():
             known = [field.alias or name for name, field in cls.model_fields.items()]
             if unknown := sorted(data.keys() - set(known) - cls.model_fields.keys()):
                 raise ValueError(
                     "; ".join(f"unknown key {show(key)}, {hint(key, known)}" for key in unknown)
                 )
+        if info.context and info.context["defaults"] < DEFAULTS:
+            return cls.defaults_at(info.context["defaults"]) | data
         return data
+
+    @classmethod
+    def defaults_at(cls, version: int) -> dict[str, Any]:
+        """The defaults of that version which differ from today's, inherited fields included."""
+        found: dict[str, Any] = {}
+        for owner in reversed(cls.__mro__):
+            changes = vars(owner).get("former_defaults", {})
+            for until in sorted(changes, reverse=True):
+                if until >= version:
+                    found |= changes[until]
+        return found
 
     def dump(self) -> dict[str, Any]:
         """The JSON form, with every default written out."""
@@ -62,10 +92,10 @@ class File(Spec):
 S = TypeVar("S", bound=BaseModel)
 
 
-def parse(model: type[S], data: object, place: str) -> S:
-    """Validate `data`, with one problem for each wrong field."""
+def parse(model: type[S], data: object, place: str, defaults: int = DEFAULTS) -> S:
+    """Validate `data` under a version of the defaults, with one problem for each wrong field."""
     try:
-        return model.model_validate(data)
+        return model.model_validate(data, context={"defaults": defaults})
     except ValidationError as failure:
         errors = failure.errors(include_url=False)
     by_path: dict[tuple[str | int, ...], list[ErrorDetails]] = {}

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from lawful_prereg.spec.array_steps import Classifier
-from lawful_prereg.spec.base import File, Name, Names, Spec, Text, exactly_one
+from lawful_prereg.spec.base import DEFAULTS, File, Name, Names, Spec, Text, exactly_one
 from lawful_prereg.spec.conditions import Bounds
 from lawful_prereg.spec.inference import Interval, Permutation, Statistic, Test
 from lawful_prereg.spec.steps import Columns, Pipeline
@@ -48,6 +48,10 @@ class Endpoint(Pipeline):
         return [self.unit] if isinstance(self.unit, str) else self.unit
 
     @property
+    def clusters(self) -> list[str]:
+        return [self.cluster] if self.cluster else []
+
+    @property
     def maximum(self) -> bool:
         return getattr(self.test, "maximum", False)
 
@@ -88,8 +92,8 @@ class Endpoint(Pipeline):
             raise ValueError(f"{self.test.method} takes no cluster")
         return self
 
-    def with_defaults(self) -> Self:
-        """This endpoint with the interval's method written out."""
+    def with_defaults(self, defaults: int = DEFAULTS) -> Self:
+        """This endpoint with the interval's method written out, by a version of the defaults."""
         if not self.interval or self.interval.method:
             return self
         suited = [name for name, fits in _INTERVALS.items() if self.statistic.method in fits]

@@ -9,11 +9,13 @@ from typing import Any, Literal
 from pydantic import Field
 
 from lawful_prereg.spec.base import Digest, Name, Scalar, Spec
+from lawful_prereg.spec.checks import Check
 from lawful_prereg.spec.directions import Direction
 from lawful_prereg.spec.endpoints import EndpointSet
 from lawful_prereg.spec.measurements import ColumnType, Measurement
 from lawful_prereg.spec.prompts import Item
-from lawful_prereg.spec.protocol import Attention, DesignCheck, Dtype, LeakageCheck, Protocol, Use
+from lawful_prereg.spec.protocol import Attention, Dtype, Protocol, Use
+from lawful_prereg.spec.rehearsed import NullRehearsal
 from lawful_prereg.spec.unions import MODEL, readable
 from lawful_prereg.text import counted
 
@@ -204,7 +206,7 @@ class Link(Spec):
 
 
 class Finding(Spec):
-    check: DesignCheck | LeakageCheck
+    check: Check
     subject: str
     message: str
     waived: str | None = None
@@ -225,8 +227,9 @@ class Lock(Spec):
     carried: dict[str, dict[str, list[str]]]
     """Endpoint or selection, then step, to the columns that the design keeps constant there."""
     methods: dict[str, int]
-    """The version of each statistical method."""
+    """The version of each statistical method, of each set of checks, and of the defaults."""
     findings: list[Finding]
+    rehearsal: NullRehearsal | None = None
     layers: dict[str, list[int]]
     directions: list[Direction]
     prompts: list[Item]
@@ -244,6 +247,10 @@ class Lock(Spec):
     attempts: dict[Name, Attempt]
     tables: dict[Name, Table]
     sources: dict[str, Source]
+
+    def version_of(self, method: str) -> int:
+        """The version of a method or rule by which this lock is judged."""
+        return self.methods.get(method, 1)
 
     @property
     def notes(self) -> list[str]:

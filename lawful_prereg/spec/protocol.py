@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Discriminator, Field, JsonValue, Tag, model_validator
 
 from lawful_prereg.spec.base import File, Name, Spec, Text, distinct, parse
+from lawful_prereg.spec.checks import Check
 from lawful_prereg.spec.circuit import TorchModel
 from lawful_prereg.spec.conditions import Match
 from lawful_prereg.spec.layers import LayerSet
@@ -17,15 +18,6 @@ NEAR_DUPLICATE = 0.8
 Dtype = Literal["float32", "bfloat16", "float16"]
 Attention = Literal["sdpa", "eager"]
 Use = Literal["fit", "select", "test"]
-DesignCheck = Literal["repeats_as_units", "dependent_units", "unranked_direction", "aliased_label"]
-LeakageCheck = Literal[
-    "tracked_term",
-    "answer_in_concepts",
-    "near_duplicate",
-    "unbalanced",
-    "too_few_items",
-    "exposure",
-]
 Paths = Annotated[list[Text], AfterValidator(distinct)]
 
 
@@ -87,7 +79,7 @@ class Cohort(Spec):
 class Waiver(Spec):
     """Accepts a finding. It is shown wherever the verdict is."""
 
-    check: DesignCheck | LeakageCheck
+    check: Check
     subject: Text | None = None
     """The endpoint, measurement or direction that the finding names. By default any."""
     reason: str = Field(pattern=r"\S")

@@ -23,7 +23,7 @@ _README = """This is a preregistered study, made with lawful_prereg. With that i
 """
 
 
-def bundle(paths: StudyPaths, file: Path) -> dict[str, Any]:
+def bundle(paths: StudyPaths, file: Path, force: bool) -> dict[str, Any]:
     """The study, those that it builds on, and the locks and ledgers of its siblings."""
     if file.suffix.lower() != ".zip":
         raise InvalidInput(f"{file.name}: the name must end in .zip")

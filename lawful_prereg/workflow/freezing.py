@@ -86,7 +86,7 @@ def _describe(paths: StudyPaths, plan: Plan) -> Json:
             for name, model in lock.models.items()
         },
         "layers": lock.layers,
-        "tokens": plan.tokens,
+        **plan.inputs,
         "measurements": {
             name: {
                 "rows": table.rows,

@@ -5,6 +5,7 @@ the lock, records and results as it finds them. `audit` verifies those.
 """
 
 import json
+from pathlib import Path
 from typing import Any
 
 from lawful_prereg.errors import InvalidInput, Refused, hint
@@ -88,3 +89,9 @@ def _edited(paths: StudyPaths, lock: dict[str, Any]) -> bool:
         ) or any(digest_file(inside(paths.root, name)) != digest for name, digest in own.items())
     except _UNREADABLE:
         return True
+
+
+def workspace_status(root: Path, study: str | None) -> dict[str, Any]:
+    """The state of one study, or of each."""
+    studies = [study] if study else all_studies(root)
+    return {"studies": [status(StudyPaths(root, name)) for name in studies]}

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, ParamSpec, TypeVar
 
-from lawful_prereg.errors import InvalidInput, RunFailed
-from lawful_prereg.seal.layout import StudyPaths, all_studies
+from lawful_prereg.errors import InvalidInput, machine_failures
+from lawful_prereg.seal.layout import StudyPaths
 from lawful_prereg.text import Json
 from lawful_prereg.workflow import folders
 from lawful_prereg.workflow.collector import few_collections
@@ -29,18 +29,12 @@ T = TypeVar("T")
 
 
 def _verb(method: Callable[P, T]) -> Callable[P, T]:
-    """Report a failure of the disk as one of the package's errors."""
+    """Report a failure of the machine as one of the package's errors."""
 
     @functools.wraps(method)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
-        try:
-            with few_collections():
-                return method(*args, **kwargs)
-        except OSError as error:
-            raise RunFailed(
-                f"{error.filename or 'the disk'}: {error.strerror or error}. Everything committed "
-                "is kept; remove the cause and give the same command again"
-            ) from error
+        with machine_failures(), few_collections():
+            return method(*args, **kwargs)
 
     return guarded
 
@@ -74,7 +68,7 @@ class Workspace:
         """A bundle as a temporary workspace, with the name of its study."""
         from lawful_prereg.store.archive import unpacked
 
-        with unpacked(Path(file)) as paths:
+        with machine_failures(), unpacked(Path(file)) as paths:
             yield cls(paths.root), paths.study
 
     @classmethod
@@ -202,11 +196,11 @@ class Workspace:
         return rows_of(self._paths(study), measurement)
 
     @_verb
-    def export(self, study: str, measurement: str, file: PathLike) -> Json:
-        """Write those rows as CSV or Parquet."""
-        from lawful_prereg.workflow.tables import export
+    def export(self, study: str, measurement: str, file: PathLike, *, force: bool = False) -> Json:
+        """Write those rows as CSV or Parquet. Only `force` replaces a file with other content."""
+        from lawful_prereg.workflow.exporting import export
 
-        return export(self._paths(study), measurement, Path(file))
+        return export(self._paths(study), measurement, Path(file), force)
 
     @_verb
     def export_lens(self, study: str, measurement: str, folder: PathLike) -> Json:
@@ -218,10 +212,9 @@ class Workspace:
     @_verb
     def status(self, study: str | None = None) -> Json:
         """The state of one study, or of each, and its next command."""
-        from lawful_prereg.workflow.status import status
+        from lawful_prereg.workflow.status import workspace_status
 
-        studies = [study] if study else all_studies(self.root)
-        return {"studies": [status(self._paths(name)) for name in studies]}
+        return workspace_status(self.root, study)
 
     @_verb
     def diff(self, study: str, *, version: int | None = None) -> Json:
@@ -278,11 +271,12 @@ class Workspace:
         return timestamp(self._paths(study), authority)
 
     @_verb
-    def bundle(self, study: str, file: PathLike | None = None) -> Json:
-        """Write one archive for a reviewer; by default `STUDY.zip`."""
+    def bundle(self, study: str, file: PathLike | None = None, *, force: bool = False) -> Json:
+        """Write one archive for a reviewer; by default `STUDY.zip`. Only `force` replaces a file
+        with other content."""
         from lawful_prereg.workflow.bundling import bundle
 
-        return bundle(self._paths(study), Path(file or f"{study}.zip"))
+        return bundle(self._paths(study), Path(file or f"{study}.zip"), force)
 
     @_verb
     def report(self, study: str, folder: PathLike | None = None) -> Json:

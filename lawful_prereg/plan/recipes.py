@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 from lawful_prereg.errors import InvalidInput, Problems, hint, show
 from lawful_prereg.measure.directions import read_vector, vector_name
 from lawful_prereg.measure.planning import Prompt
+from lawful_prereg.plan.exchangeable import exchangeable_units
 from lawful_prereg.seal.layout import inside
 from lawful_prereg.spec import directions
 from lawful_prereg.spec.base import repeated
@@ -28,9 +29,9 @@ def resolve_recipes(
     for name in _in_order(planner.draft.directions, names):
         with problems.at(f"direction {name}"):
             recipe, sources = planner.draft.directions[name], layers
-            if recipe.layer:
-                if len(sources := planner.layers(recipe.layer)) > 1:
-                    raise InvalidInput(f"layer: the set {recipe.layer} must hold one layer")
+            if taken_at := _fitted_by(planner, recipe).layer:
+                if len(sources := planner.layers(taken_at)) > 1:
+                    raise InvalidInput(f"layer: the set {taken_at} must hold one layer")
                 sources = sources * len(layers)
             if isinstance(recipe, directions.ConceptGradient) and recipe.lens:
                 recipe = _with_fits(recipe, planner.lens(recipe.lens, sources).fits)
@@ -49,13 +50,20 @@ def _in_order(recipes: dict[str, Direction], names: list[str]) -> list[str]:
         if name not in recipes:
             raise InvalidInput(f"there is no direction {show(name)}; {hint(name, recipes)}")
         if name not in needs:
-            like = getattr(recipes[name], "norm_of", None)
-            needs[name] = getattr(recipes[name], "orthogonal_to", []) + [like] * bool(like)
+            needs[name] = recipes[name].builds_on()
             waiting += needs[name]
     try:
         return list(graphlib.TopologicalSorter(needs).static_order())
     except graphlib.CycleError as error:
-        raise InvalidInput(f"orthogonal_to goes in a circle: {' > '.join(error.args[1])}") from None
+        circle = " > ".join(error.args[1])
+        raise InvalidInput(f"orthogonal_to, norm_of or of goes in a circle: {circle}") from None
+
+
+def _fitted_by(planner: "Planner", recipe: Direction) -> Direction:
+    """The recipe that says how the vectors are fitted: its own, unless it is `shuffled`."""
+    if isinstance(recipe, directions.ShuffledDirections):
+        return planner.draft.directions[recipe.of]
+    return recipe
 
 
 def _with_fits(recipe: directions.ConceptGradient, count: int) -> directions.ConceptGradient:
@@ -71,7 +79,10 @@ def _resolve(planner: "Planner", recipe: Direction, layers: list[int], site: str
         case directions.ConceptGradient():
             return _concepts(planner, recipe)
         case directions.DifferenceOfMeans():
-            return _sides(planner, recipe)
+            sides = _sides(planner, recipe)
+            return {side: _spans(planner, sides[side], recipe.position) for side in sides}
+        case directions.ShuffledDirections():
+            return _shuffled(planner, recipe)
         case directions.RandomDirections():
             avoided = sum(
                 len(planner.recipes.get(n, recipe).members()) for n in recipe.orthogonal_to
@@ -106,7 +117,7 @@ def _spans(planner: "Planner", prompts: list[Prompt], position: Position) -> lis
     return [[pack(list(prompt.ids)), span.start, span.stop] for prompt, span in pairs]
 
 
-def _sides(planner: "Planner", recipe: directions.DifferenceOfMeans) -> dict[str, Any]:
+def _sides(planner: "Planner", recipe: directions.DifferenceOfMeans) -> dict[str, list[Prompt]]:
     cohort, sides = {prompt.item.id for prompt in _fitting(planner, recipe.cohort)}, {}
     for side, match in (("high", recipe.high), ("low", recipe.low)):
         sides[side] = [prompt for prompt in planner.matching(match) if prompt.item.id in cohort]
@@ -114,7 +125,23 @@ def _sides(planner: "Planner", recipe: directions.DifferenceOfMeans) -> dict[str
             raise InvalidInput(f"{side}: no prompt of {recipe.cohort} matches")
     if both := repeated(prompt.item.id for side in sides.values() for prompt in side):
         raise InvalidInput(f"the prompt {show(both[0])} is both high and low")
-    return {side: _spans(planner, prompts, recipe.position) for side, prompts in sides.items()}
+    return sides
+
+
+def _shuffled(planner: "Planner", recipe: directions.ShuffledDirections) -> dict[str, Any]:
+    own = planner.draft.directions[recipe.of]
+    if not isinstance(own, directions.DifferenceOfMeans):
+        remedy = (
+            f"list shuffled controls beside it in {own.study}, and take those as sealed too"
+            if isinstance(own, directions.SealedDirection)
+            else 'name a difference_of_means, or use "method": "random" for its controls'
+        )
+        raise InvalidInput(
+            f"of: {own.id} is a {own.method} direction, which has no labels to permute; {remedy}"
+        )
+    sides = _sides(planner, own)
+    high, low = ([prompt.item for prompt in sides[side]] for side in ("high", "low"))
+    return exchangeable_units(recipe, high, low, planner.design, planner.draft).dump()
 
 
 def _concepts(planner: "Planner", recipe: directions.ConceptGradient) -> dict[str, Any]:

@@ -20,6 +20,10 @@ class _Recipe(Spec):
         """The values that this recipe gives to the `direction` column."""
         return [self.id]
 
+    def builds_on(self) -> list[str]:
+        """The recipes that must be built before this one."""
+        return []
+
 
 class ConceptGradient(_Recipe, Rendering):
     """The mean unit gradient of the positive words' logits against the negative words'."""
@@ -77,6 +81,36 @@ class RandomDirections(_Recipe):
     def members(self) -> list[str]:
         return [f"{self.id}/{index}" for index in range(self.count)]
 
+    def builds_on(self) -> list[str]:
+        return [*self.orthogonal_to, self.norm_of] if self.norm_of else self.orthogonal_to
+
+
+class ShuffledDirections(_Recipe):
+    """Controls `id/0`, `id/1`, ...: another recipe, fitted again on permuted labels."""
+
+    method: Literal["shuffled"]
+    of: Name
+    """A `difference_of_means`, whose prompts, position, layer and normalisation are used."""
+    count: int = Field(default=19, ge=1, le=100_000)
+    unit: Text | None = None
+    """The label whose prompts change side together, or `prompt`. By default the level at which
+    the side varies: a family, a factor of the template, or else the prompt."""
+    within: Text | None = None
+    """The label inside whose levels the sides are exchanged. By default the family, where a
+    family holds both sides."""
+
+    def members(self) -> list[str]:
+        return [f"{self.id}/{index}" for index in range(self.count)]
+
+    def builds_on(self) -> list[str]:
+        return [self.of]
+
+    @model_validator(mode="after")
+    def _no_layer(self) -> Self:
+        if self.layer:
+            raise ValueError(f"layer: it is taken at the layer of {self.of}; remove this key")
+        return self
+
 
 class FileDirection(_Scalable):
     """A tensor in a pinned safetensors file: one vector, or one row for each of all layers."""
@@ -97,7 +131,12 @@ class SealedDirection(_Scalable):
 
 
 Direction = Annotated[
-    ConceptGradient | DifferenceOfMeans | RandomDirections | FileDirection | SealedDirection,
+    ConceptGradient
+    | DifferenceOfMeans
+    | RandomDirections
+    | ShuffledDirections
+    | FileDirection
+    | SealedDirection,
     Field(discriminator="method"),
 ]
 

@@ -1,0 +1,148 @@
+"""Finding the level at which a direction's high and low labels vary, and so may be permuted."""
+
+import math
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from lawful_prereg.errors import InvalidInput, hint, show
+from lawful_prereg.measure.shuffles import Units
+from lawful_prereg.plan.draft import Draft
+from lawful_prereg.spec.directions import ShuffledDirections
+from lawful_prereg.spec.lock import Design
+from lawful_prereg.spec.prompts import Item
+
+Grouping = Sequence[Hashable]
+"""Each prompt's group, or None where it has none."""
+
+
+def exchangeable_units(
+    recipe: ShuffledDirections, high: list[Item], low: list[Item], design: Design, draft: Draft
+) -> Units:
+    """The units and blocks of the prompts `high + low`. Refuses if they are too few."""
+    # Units are numbered in the order of the prompts' ids, which is the same for every model.
+    items = sorted(high + low, key=lambda item: item.id)
+    high_ids = {item.id for item in high}
+    sides = [item.id in high_ids for item in items]
+    family_label = (design.family or "").removeprefix("prompt.")
+    families = [item.labels.get(family_label) for item in items]
+
+    if recipe.unit:
+        moving = {recipe.unit: _label(items, "unit", recipe.unit)}
+    else:
+        mixed = _on_both_sides(families, sides)
+        whole_families = [None if family in mixed else family for family in families]
+        moving = _deciding_factors(items, sides, design, draft) | {family_label: whole_families}
+    units = _joined(list(moving.values()))
+    moved = [name for name, groups in moving.items() if any(g is not None for g in groups)]
+    description = f"by {' and '.join(moved) or 'prompt'}"
+
+    if recipe.within:
+        blocks = _label(items, "within", recipe.within)
+        units = _numbered(list(zip(blocks, units, strict=True)))
+    else:
+        blocks = _family_blocks(families, units, sides)
+    if any(block is not None for block in blocks):
+        description += f" within {recipe.within or family_label}"
+    if split := _on_both_sides(units, sides):
+        example = next(item for item, unit in zip(items, units, strict=True) if unit in split)
+        raise InvalidInput(
+            f"unit: the {recipe.unit} of the prompt {show(example.id)} holds both high and low "
+            'prompts, so it cannot change side whole; name it as "within"'
+        )
+
+    unit_of = {item.id: unit for item, unit in zip(items, units, strict=True)}
+    found = Units(
+        unit_of_prompt=[unit_of[item.id] for item in high + low],
+        block_of_unit=list(dict(zip(units, _numbered(blocks), strict=True)).values()),
+        unit_is_high=list(dict(zip(units, sides, strict=True)).values()),
+        description=description,
+    )
+    _require_enough(found, recipe)
+    return found
+
+
+def _require_enough(units: Units, recipe: ShuffledDirections) -> None:
+    if (others := units.other_arrangements()) >= recipe.count:
+        return
+    high = sum(units.unit_is_high)
+    low = len(units.unit_is_high) - high
+    raise InvalidInput(
+        f"count: the sides of {recipe.of} vary {units.description}, in {high} high and {low} low "
+        f"units, which have {others} other arrangements and not {recipe.count}. Add units (4 a "
+        "side, or 6 pairs, give 19), or, if the sides were assigned at a finer level, name that "
+        'with "unit" or "within"'
+    )
+
+
+def _label(items: list[Item], key: str, name: str) -> Grouping:
+    if name == "prompt":
+        return [item.id for item in items]
+    name = name.removeprefix("prompt.")
+    for item in items:
+        if item.labels.get(name) is None:
+            known = hint(name, [*item.labels, "prompt"])
+            raise InvalidInput(f"{key}: the prompt {show(item.id)} has no label {name}; {known}")
+    return [item.labels[name] for item in items]
+
+
+def _deciding_factors(
+    items: list[Item], sides: list[bool], design: Design, draft: Draft
+) -> dict[str, Grouping]:
+    """The prompts' cells in those factors of their template that decide the side.
+
+    The listed items that a template wraps count as a factor. A factor drops out if it has a level
+    on both sides and the others decide the side without it.
+    """
+    listed: dict[str, str] = {}
+    for manifest, expanded in draft.prompts:
+        if manifest.items:
+            each = math.prod(map(len, manifest.factors.values()))
+            listed |= {item.id: manifest.items[n // each].id for n, item in enumerate(expanded)}
+    names = [column.removeprefix("prompt.") for column in design.factors]
+    factors: dict[str, Grouping] = {n: [item.labels.get(n) for item in items] for n in names}
+    factors["listed item"] = [listed.get(item.id) for item in items]
+    factors = {name: levels for name, levels in factors.items() if set(levels) != {None}}
+
+    for name in sorted(factors, key=lambda name: -len(set(factors[name]))):
+        others = {other: levels for other, levels in factors.items() if other != name}
+        decided = others and not _on_both_sides(list(zip(*others.values(), strict=True)), sides)
+        if decided and _on_both_sides(factors[name], sides):
+            factors = others
+    cells = list(zip(*factors.values(), strict=True))
+    if _on_both_sides(cells, sides) or len(set(cells)) == len(cells):
+        return {}
+    return {" × ".join(factors): cells}
+
+
+def _family_blocks(families: Grouping, units: list[int], sides: list[bool]) -> Grouping:
+    """A family that holds both sides is a block, unless units reach across families."""
+    nested = len(set(zip(units, families, strict=True))) == len(set(units))
+    mixed = _on_both_sides(families, sides) if nested else set()
+    return [family if family in mixed else None for family in families]
+
+
+def _joined(groupings: list[Grouping]) -> list[int]:
+    """The finest groups that keep each of the given groups whole."""
+    count = len(groupings[0])
+    links = []
+    for groups in groupings:
+        first: dict[Hashable, int] = {}
+        for prompt, group in enumerate(groups):
+            links.append((prompt, prompt if group is None else first.setdefault(group, prompt)))
+    graph = coo_array((np.ones(len(links)), np.transpose(links)), shape=(count, count))
+    return _numbered(connected_components(graph, directed=False)[1].tolist())
+
+
+def _numbered(groups: Grouping) -> list[int]:
+    """0, 1, ... in the order of first appearance."""
+    numbers: dict[Hashable, int] = {}
+    return [numbers.setdefault(group, len(numbers)) for group in groups]
+
+
+def _on_both_sides(groups: Grouping, sides: list[bool]) -> set[Hashable]:
+    high = {group for group, side in zip(groups, sides, strict=True) if side}
+    low = {group for group, side in zip(groups, sides, strict=True) if not side}
+    return (high & low) - {None}

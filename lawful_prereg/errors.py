@@ -32,8 +32,9 @@ class InvalidInput(LawfulError):
     exit_code = 2
 
 
-class LaterRelease(InvalidInput):
-    """A stored study needs a later release than this one. Nobody has altered it."""
+class Unreadable(InvalidInput):
+    """A stored study cannot be read as it lies, though nobody need have altered it: it was renamed,
+    a merge is unfinished, or it comes from a later release."""
 
 
 class Refused(LawfulError):

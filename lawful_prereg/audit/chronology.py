@@ -1,10 +1,12 @@
 """The order of events, within a study and between studies."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
-from lawful_prereg.audit.exposure import Neighbour, exposure, neighbours
+from lawful_prereg.audit.exposure import exposure, unknown_exposure
 from lawful_prereg.audit.findings import Audit
+from lawful_prereg.audit.neighbours import Neighbour, neighbours
 from lawful_prereg.audit.recordings import inputs_of
 from lawful_prereg.checks.leakage import waive
 from lawful_prereg.endpoints.evidence import exposure_of
@@ -37,53 +39,80 @@ def timeline(history: History) -> list[dict[str, Any]]:
 
 def check_exposure(history: History, audit: Audit) -> None:
     """Work each start's exposure out again, and look for studies that it did not know of."""
-    lock = history.governing
-    others, findings = neighbours(history.paths, lock), []
+    lock, inputs = history.governing, inputs_of(history.governing)
+    present, damaged = neighbours(history.paths, lock)
+    findings = []
     for name, table in lock.tables.items():
-        now = exposure(lock, name, others)
         begun, recorded = history.progress(name, lock).begun, exposure_of(history, lock, name)
-        audit.siblings += now.siblings + (recorded.siblings if recorded else [])
+        start = begun.body if begun and isinstance(begun.body, ledger.Start) else None
+        others = [_as_named_by(start, other) for other in present]
+        now = exposure(lock, name, others)
+        known = recorded or now
+        audit.siblings += now.siblings + known.siblings
+        related = {*now.siblings, *known.siblings, *known.by}
+        audit.related += [other.history for other in others if other.study in related]
         messages = []
-        if begun and recorded and isinstance(begun.body, ledger.Start):
-            then = list(_as_cited(begun.body, others, audit))
-            derived = exposure(lock, name, then)
-            if {*derived.by} - {*recorded.by} or {*derived.seen} - {*recorded.seen}:
+        if begun and start:
+            derived = exposure(lock, name, list(_as_cited(start, known, others, audit)))
+            if {*derived.by} - {*known.by} or {*derived.seen} - {*known.seen}:
                 audit.broken.append(
                     f"{history.paths.name(history.paths.ledger)}: line {begun.seq + 1} leaves out "
-                    f"that {', '.join(derived.by)} had run these {inputs_of(lock)}"
+                    f"that {', '.join(derived.by)} had run these {inputs}"
                 )
             later = {entry.digest for entry in history.ledger.entries[begun.seq :]}
-            unordered = [_before(other, history.paths.study, later) for other in others]
+            unordered = exposure(lock, name, [*(_before(o, later) for o in others), *damaged])
             messages += [
-                f"{study} ran these {inputs_of(lock)}, and nothing shows that it did so after "
-                "this study"
-                for study in sorted({*exposure(lock, name, unordered).by} - {*recorded.by})
+                f"{study} ran these {inputs}, and nothing shows that it did so after this study"
+                for study in sorted({*unordered.by} - {*known.by})
             ]
-        if (known := recorded or now).seen:
+        if known.seen:
             by = ", ".join(known.by)
-            messages.append(
-                f"{len(known.seen)} test {inputs_of(lock)} had been run on this model by {by}"
-            )
+            messages.append(f"{len(known.seen)} test {inputs} had been run on this model by {by}")
         if lock.protocol.role == "confirmatory" and table.use == "test":
             findings += [Finding(check="exposure", subject=name, message=m) for m in messages]
+    audit.notes += unknown_exposure(lock, damaged)
     audit.findings += waive(findings, lock.protocol.waivers)
 
 
-def _as_cited(start: ledger.Start, others: list[Neighbour], audit: Audit) -> Iterator[Neighbour]:
-    present = {other.study: other.history for other in others}
+def _as_named_by(start: ledger.Start | None, other: Neighbour) -> Neighbour:
+    """Another study under the name that it had at a start, found by the head that was cited."""
+    for study, head in start.others.items() if start else ():
+        if other.history.ledger.find(head):
+            return replace(other, study=study)
+    return other
+
+
+def _as_cited(
+    start: ledger.Start,
+    recorded: ledger.Exposure,
+    others: list[Neighbour],
+    audit: Audit,
+) -> Iterator[Neighbour]:
+    """The other studies as they stood at a start. Only one that had run these inputs must still
+    hold the entry that was cited: any other may have been frozen afresh."""
     for study, head in start.others.items():
-        if study not in present:
-            audit.notes.append(f"{study} was on the same model at the start, and is not here")
-        elif (entry := present[study].ledger.find(head)) is None:
-            name = present[study].paths.name(present[study].paths.ledger)
-            audit.broken.append(f"{name}: lacks the entry {head}, which {audit.study} cites")
+        namesakes = [other for other in others if other.study == study]
+        found = [(o, entry) for o in namesakes if (entry := o.history.ledger.find(head))]
+        if found:
+            other, entry = found[0]
+            yield replace(other, length=entry.seq + 1)
+        elif namesakes and study in recorded.by:
+            audit.broken.append(
+                f"protocols/{study}.frozen/ledger.jsonl: lacks the entry {head}, which "
+                f"{audit.study} cites"
+            )
+        elif study in recorded.by:
+            audit.notes.append(
+                f"{study} had run some of these inputs at the start, and is not here"
+            )
         else:
-            yield Neighbour(present[study], entry.seq + 1)
+            gone = "is no longer as it was" if namesakes else "is not here"
+            audit.notes.append(f"{study} was on the same model at the start, and {gone}")
 
 
-def _before(other: Neighbour, study: str, heads: set[str]) -> Neighbour:
+def _before(other: Neighbour, heads: set[str]) -> Neighbour:
     """Another study up to its first start that cites one of these heads, and so came later."""
     for entry in other.history.ledger.entries:
-        if isinstance(entry.body, ledger.Start) and entry.body.others.get(study) in heads:
-            return Neighbour(other.history, entry.seq)
+        if isinstance(entry.body, ledger.Start) and heads.intersection(entry.body.others.values()):
+            return replace(other, length=entry.seq)
     return other

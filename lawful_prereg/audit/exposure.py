@@ -4,75 +4,31 @@ Prompts are compared by content, and models by their weights, so no renaming mak
 Each `start` cites the heads of the other ledgers, so the order of two studies needs no clock.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-from lawful_prereg.audit.recordings import network_of, recordings_of, repeated_recordings
+from lawful_prereg.audit.neighbours import Damaged, Neighbour
+from lawful_prereg.audit.recordings import inputs_of, network_of, recordings_of, repeated_recordings
 from lawful_prereg.checks.leakage import fitting_texts
 from lawful_prereg.checks.overlap import nearest
-from lawful_prereg.errors import LawfulError, Refused
-from lawful_prereg.seal.history import History
-from lawful_prereg.seal.layout import StudyPaths, frozen_studies
 from lawful_prereg.spec import ledger
 from lawful_prereg.spec.endpoints import Endpoint
-from lawful_prereg.spec.lock import Lock, PinnedModel
+from lawful_prereg.spec.lock import Lock
 from lawful_prereg.spec.protocol import NEAR_DUPLICATE
 
 
-@dataclass(frozen=True)
-class Neighbour:
-    """Another study, as it stood when its ledger had `length` entries."""
-
-    history: History
-    length: int
-
-    @property
-    def study(self) -> str:
-        return self.history.paths.study
-
-    @property
-    def head(self) -> str:
-        return self.history.ledger.entries[self.length - 1].digest
-
-    def tables(self, model: PinnedModel | str, started: bool) -> Iterator[tuple[Lock, str]]:
-        """Its measurements on a language model, or on the network with these weights: those that
-        were started, or all that were frozen."""
-        for entry in self.history.ledger.entries[: self.length]:
-            if isinstance(entry.body, ledger.Start if started else ledger.Locking):
-                lock = self.history.locks[entry.body.version - 1]
-                for name in getattr(entry.body, "exposure", lock.tables):
-                    if isinstance(model, str):
-                        same = network_of(lock) == model
-                    else:
-                        key = lock.tables[name].model
-                        same = key is not None and same_model(lock.models[key], model)
-                    if same:
-                        yield lock, name
+def unknown_exposure(lock: Lock, damaged: list[Damaged]) -> list[str]:
+    """A problem for each damaged study that may have run some of this lock's inputs."""
+    return [
+        f"{other.study} may have run these {inputs_of(lock)}, and cannot be read: "
+        f"{other.problems[0]}"
+        for other in damaged
+        if not other.locks or any(exposure(lock, name, [other]).seen for name in lock.tables)
+    ]
 
 
-def same_model(one: PinnedModel, other: PinnedModel) -> bool:
-    from_hub = one.commit is not None and other.commit is not None
-    return one.weights == other.weights or (from_hub and one.id.lower() == other.id.lower())
-
-
-def neighbours(paths: StudyPaths, lock: Lock) -> list[Neighbour]:
-    """The workspace's other frozen studies on this lock's models."""
-    found, network = [], network_of(lock)
-    models: list[PinnedModel | str] = [network] if network else [*lock.models.values()]
-    for study in frozen_studies(paths.root) if models else []:
-        if study != paths.study:
-            try:
-                history = History(StudyPaths(paths.root, study))
-            except LawfulError as error:
-                cause = f"what {study} has run cannot be read, so exposure is unknown:"
-                raise Refused(cause, *error.problems) from None
-            neighbour = Neighbour(history, len(history.ledger.entries))
-            if any(any(neighbour.tables(model, started=False)) for model in models):
-                found.append(neighbour)
-    return found
-
-
-def exposure(lock: Lock, measurement: str, others: list[Neighbour]) -> ledger.Exposure:
+def exposure(
+    lock: Lock, measurement: str, others: Sequence[Neighbour | Damaged]
+) -> ledger.Exposure:
     table = lock.tables[measurement]
     if network := network_of(lock):
         return _of_recordings(lock, measurement, network, others)
@@ -105,7 +61,7 @@ def exposure(lock: Lock, measurement: str, others: list[Neighbour]) -> ledger.Ex
 
 
 def _of_recordings(
-    lock: Lock, measurement: str, network: str, others: list[Neighbour]
+    lock: Lock, measurement: str, network: str, others: Sequence[Neighbour | Damaged]
 ) -> ledger.Exposure:
     own = recordings_of(lock, measurement, "test")
     seen, by, siblings, known_endpoints = set[str](), [], [], list[object]()

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from lawful_prereg.errors import Leakage, Refused
+from lawful_prereg.errors import Leakage, Refused, Unreadable
+from lawful_prereg.seal.history import History
 from lawful_prereg.spec.lock import Finding
 
 
@@ -12,9 +13,13 @@ class Audit:
     study: str
     broken: list[str] = field(default_factory=list)
     """Breaches of integrity, each naming its file."""
+    unreadable: list[str] = field(default_factory=list)
+    """Why the study cannot be audited as it lies. That accuses nobody."""
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     siblings: list[str] = field(default_factory=list)
+    related: list[History] = field(default_factory=list)
+    """Its siblings, and the studies that had run its prompts."""
     facts: dict[str, Any] = field(default_factory=dict)
     results: dict[str, Any] = field(default_factory=dict)
     """As rebuilt from the records, if those are sealed."""
@@ -23,6 +28,8 @@ class Audit:
     def exit_code(self) -> int:
         if self.broken:
             return Refused.exit_code
+        if self.unreadable:
+            return Unreadable.exit_code
         return Leakage.exit_code if any(not f.waived for f in self.findings) else 0
 
     def dump(self) -> dict[str, Any]:
@@ -30,6 +37,7 @@ class Audit:
             "study": self.study,
             "exit_code": self.exit_code,
             "broken": list(dict.fromkeys(self.broken)),
+            "unreadable": self.unreadable,
             "findings": [finding.dump() for finding in self.findings],
             "notes": list(dict.fromkeys(self.notes)),
             "siblings": sorted({*self.siblings}),

@@ -8,12 +8,14 @@ from lawful_prereg.audit.rating import rating_problems
 from lawful_prereg.audit.trace import trace
 from lawful_prereg.checks.leakage import inspect_leakage
 from lawful_prereg.endpoints.analysis import build_results, headline, selection_outcome
-from lawful_prereg.endpoints.outputs import RESULTS, compare_analysis, unchecked_report
-from lawful_prereg.errors import InvalidInput, Refused
+from lawful_prereg.endpoints.comparison import compare_analysis
+from lawful_prereg.endpoints.outputs import RESULTS, stored_analysis, unchecked_report
+from lawful_prereg.errors import InvalidInput, Refused, Unreadable
 from lawful_prereg.seal.history import History
-from lawful_prereg.seal.layout import StudyPaths, files_under
-from lawful_prereg.seal.pins import draft_changes
+from lawful_prereg.seal.layout import StudyPaths
+from lawful_prereg.seal.pins import pinned_file_changes, source_changes
 from lawful_prereg.spec.lock import Link
+from lawful_prereg.store.archive import bundled_study
 
 _SHOWN = ("title", "verdict", "confirmatory", "evidence", "waivers")
 
@@ -32,6 +34,8 @@ class Auditor:
                 self._examine(History(paths), head, audit)
             except Refused as error:
                 audit.broken += error.problems
+            except Unreadable as error:
+                audit.unreadable += error.problems
         return self.done[paths.study]
 
     def _examine(self, history: History, head: str | None, audit: Audit) -> None:
@@ -40,16 +44,13 @@ class Auditor:
         audit.facts["chronology"] = timeline(history)
         if head:
             check_head(history, head, audit)
-        audit.broken += [*history.altered(), *draft_changes(paths, history.lock)]
-        audit.broken += inconsistencies(history)
-        left, foreign = history.uncommitted()
-        audit.broken += history.extra(foreign)
-        torn = [f"{paths.name(paths.ledger)}: ends in part of a line"] * history.ledger.torn
-        if not history.unsealed():
-            audit.broken += history.extra(left) + torn
-        else:
+        audit.broken += [*history.altered(), *pinned_file_changes(paths, history.lock)]
+        audit.broken += [*inconsistencies(history), *history.unexplained()]
+        self._compare_draft(history, audit)
+        if history.uncommitted()[0] or history.ledger.torn:
+            audit.notes.append("a writer was interrupted; the next recovers")
+        if history.unsealed():
             audit.notes.append(f"not sealed yet: {', '.join(history.unsealed())}")
-            audit.notes += ["a writer was interrupted; the next recovers"] * bool(left or torn)
             if (paths.analysis / RESULTS).exists():
                 audit.broken.append(self._premature(history))
         if audit.broken:
@@ -69,7 +70,7 @@ class Auditor:
         check_proofs(history, self.trust, audit)
         if not history.unsealed():
             results = audit.results = build_results(history)
-            if files_under(paths.analysis):
+            if stored_analysis(paths):
                 audit.broken += compare_analysis(paths, results)
             else:
                 audit.notes.append("no analysis is stored; the verdict here is rebuilt")
@@ -78,6 +79,21 @@ class Auditor:
         elif not history.unsealed(lock):  # An amendment that is never run hides no verdict.
             results = headline(history)
             audit.facts |= {name: results[name] for name in _SHOWN}
+
+    @staticmethod
+    def _compare_draft(history: History, audit: Audit) -> None:
+        """The lock quotes its sources, so the author may edit them for another study. A bundle's
+        copies are written from the lock, and reviewers read them."""
+        paths = history.paths
+        changes = list(source_changes(paths, history.lock))
+        if bundled_study(paths.root) == paths.study:
+            audit.broken += changes
+        elif changes:
+            files = sorted({change.partition(": ")[0] for change in changes})
+            audit.notes.append(
+                f"the draft has moved on since the freeze ({', '.join(files)}); the study is the "
+                f"one that its lock quotes, and `lawful diff {paths.study}` shows the difference"
+            )
 
     @staticmethod
     def _premature(history: History) -> str:
@@ -93,9 +109,12 @@ class Auditor:
         if not paths.frozen.exists():
             audit.broken.append(f"{ledger}: is missing, and {audit.study} builds on it")
             return
-        if broken := self.audit(paths).broken:
-            audit.broken += broken
+        theirs = self.audit(paths)
+        if theirs.broken:
+            audit.broken += theirs.broken
             return
+        if theirs.unreadable:
+            raise Unreadable(*theirs.unreadable)
         earlier = History(paths)
         if earlier.ledger.find(link.head) is None:
             audit.broken.append(f"{ledger}: lacks the entry {link.head}, which {audit.study} cites")

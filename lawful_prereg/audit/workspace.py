@@ -9,7 +9,7 @@ from lawful_prereg.audit.study import Auditor
 from lawful_prereg.errors import InvalidInput, show
 from lawful_prereg.seal.layout import StudyPaths, files_under, frozen_studies
 from lawful_prereg.spec.base import NAME
-from lawful_prereg.store.archive import INDEX, bundled_study
+from lawful_prereg.store.archive import bundled_study
 
 
 def audit_workspace(
@@ -18,7 +18,7 @@ def audit_workspace(
     for file in (signers, roots):
         if file and not file.is_file():
             raise InvalidInput(f"there is no file {file}")
-    study = study or ((root / INDEX).is_file() and bundled_study(root)) or None
+    study = study or bundled_study(root)
     # Records or results that have lost their ledger are audited too, and fail.
     outputs = [*root.glob("records/*/"), *(p.parent for p in root.glob("analysis/*/results.json"))]
     orphans = {p.name for p in outputs if re.fullmatch(NAME, p.name) and files_under(p)}
@@ -33,5 +33,5 @@ def audit_workspace(
         head = "sha256:" + head.removeprefix("sha256:")
     auditor = Auditor(Trust(signers, roots))
     audits = [auditor.audit(StudyPaths(root, name), head) for name in studies]
-    codes = [audit.exit_code for audit in audits if audit.exit_code]
-    return {"exit_code": min(codes, default=0), "studies": [audit.dump() for audit in audits]}
+    gravest = min((audit.exit_code for audit in audits), key=(3, 4, 2, 0).index)
+    return {"exit_code": gravest, "studies": [audit.dump() for audit in audits]}

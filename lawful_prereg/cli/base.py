@@ -3,18 +3,20 @@
 import atexit
 import functools
 import gc
+import io
 import json
+import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
 import lawful_prereg
-from lawful_prereg.errors import LawfulError
+from lawful_prereg.errors import LawfulError, RunFailed
 from lawful_prereg.text import Json, visible
 from lawful_prereg.workflow.collector import few_collections
 
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from lawful_prereg import Workspace
 
 FILE = click.Path(path_type=Path)
+_INTERRUPTED = "interrupted. Everything committed is kept; give the same command again to go on"
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -36,6 +39,7 @@ def main(folder: Path) -> None:
     3 refused by the gate, or integrity broken; 4 leakage or exposure findings.
     """
     click.get_current_context().with_resource(few_collections())
+    _accept_any_text()
     atexit.register(gc.freeze)  # Nor need the interpreter collect as it ends.
 
 
@@ -53,6 +57,34 @@ def say(line: str, err: bool = False) -> None:
     click.echo(visible(line), err=err)
 
 
+def _print(lines: Iterable[str]) -> None:
+    try:
+        for line in lines:
+            say(line)
+    except BrokenPipeError:
+        raise  # A reader such as `head` has had enough, and click ends quietly.
+    except OSError as error:
+        # Or Python would try to write the rest as it ends, and fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise RunFailed(f"the output cannot be written: {error.strerror}") from None
+
+
+def _fail(error: LawfulError, as_json: bool) -> NoReturn:
+    if as_json:
+        with suppress(RunFailed):
+            _print([json.dumps({"exit_code": error.exit_code, "problems": error.problems})])
+    say(f"lawful: {error}".replace("\n", "\n  "), err=True)
+    sys.exit(error.exit_code)
+
+
+def _accept_any_text() -> None:
+    """A file or pipe gets UTF-8. A console that lacks a character shows its escape."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            encoding = stream.encoding if stream.isatty() else "utf-8"
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")
+
+
 def command(
     show: Callable[[Json], Iterable[str]], name: str | None = None
 ) -> Callable[[Callable[..., Json]], click.Command]:
@@ -63,15 +95,12 @@ def command(
         def run(as_json: bool, **arguments: Any) -> None:
             try:
                 result = work(**arguments)
+                lines = [json.dumps(result, indent=2)] if as_json else show(result)
+                _print(line if as_json else line.replace("\n", "\\n") for line in lines)
+            except KeyboardInterrupt:
+                _fail(RunFailed(_INTERRUPTED), as_json)
             except LawfulError as error:
-                if as_json:
-                    click.echo(
-                        json.dumps({"exit_code": error.exit_code, "problems": error.problems})
-                    )
-                say(f"lawful: {error}".replace("\n", "\n  "), err=True)
-                sys.exit(error.exit_code)
-            for line in [json.dumps(result, indent=2)] if as_json else show(result):
-                say(line if as_json else line.replace("\n", "\\n"))
+                _fail(error, as_json)
             sys.exit(result.get("exit_code", 0))
 
         made = main.command(name)(run)

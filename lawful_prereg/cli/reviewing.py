@@ -10,10 +10,13 @@ import click
 import lawful_prereg
 from lawful_prereg.cli import show_results
 from lawful_prereg.cli.base import FILE, command, device_option, study_argument, workspace
+from lawful_prereg.errors import InvalidInput
 from lawful_prereg.text import Json
 
 if TYPE_CHECKING:
     from lawful_prereg import Workspace
+
+force_option = click.option("--force", is_flag=True, help="Replace FILE if it exists.")
 
 
 def _is_bundle(study: str | None) -> bool:
@@ -23,11 +26,13 @@ def _is_bundle(study: str | None) -> bool:
 
 
 @contextmanager
-def _opened(study: Any) -> Iterator[tuple["Workspace", Any]]:
+def _opened(study: Any, several: bool = False) -> Iterator[tuple["Workspace", Any]]:
     """A study of this workspace, or the study of a bundle."""
     if _is_bundle(study):
-        with lawful_prereg.Workspace.from_bundle(study) as opened:
-            yield opened
+        with lawful_prereg.Workspace.from_bundle(study) as (opened, name):
+            if not name and not several:
+                raise InvalidInput(f"{study} holds several studies; unpack it, and name one there")
+            yield opened, name
     else:
         yield workspace(), study
 
@@ -51,7 +56,7 @@ def analyze(study: str, check: bool) -> Json:
 @click.option("--roots", type=FILE, help="Your root certificates (PEM), for timestamps.")
 def audit(study: str | None, **trust: Any) -> Json:
     """Check integrity, chronology, leakage and exposure: of a study, a bundle, or all."""
-    with _opened(study) as (opened, name):
+    with _opened(study, several=True) as (opened, name):
         return opened.audit(name, **trust)
 
 
@@ -72,10 +77,11 @@ def replay(study: str, **options: Any) -> Json:
 @study_argument()
 @click.argument("measurement")
 @click.argument("file", type=FILE)
-def export(study: str, measurement: str, file: Path) -> Json:
+@force_option
+def export(study: str, measurement: str, file: Path, force: bool) -> Json:
     """Write raw rows with their labels as CSV or Parquet."""
     with _opened(study) as (opened, name):
-        return opened.export(name, measurement, file)
+        return opened.export(name, measurement, file, force=force)
 
 
 @command(lambda done: [f"Wrote {len(done['files'])} files to {done['folder']}"], "export-lens")
@@ -105,6 +111,7 @@ def diff(study: str, version: int | None) -> Json:
 @command(show_results.bundled)
 @study_argument()
 @click.argument("file", type=FILE, required=False)
-def bundle(study: str, file: Path | None) -> Json:
+@force_option
+def bundle(study: str, file: Path | None, force: bool) -> Json:
     """Write one archive for a reviewer: FILE, or STUDY.zip."""
-    return workspace().bundle(study, file)
+    return workspace().bundle(study, file, force=force)

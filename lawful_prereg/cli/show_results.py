@@ -8,6 +8,7 @@ from lawful_prereg.cli.show_circuits import circuit_notes, circuit_rows
 from lawful_prereg.text import Json, waiver_text
 
 _POINTS_SHOWN = 50
+_OUTCOMES = {0: "clean", 2: "not audited", 3: "INTEGRITY BROKEN", 4: "intact, with findings"}
 
 
 def number(value: float | None) -> str:
@@ -102,12 +103,9 @@ def statuses(done: Json) -> Iterator[str]:
 
 def audited(done: Json) -> Iterator[str]:
     for audit in done["studies"]:
-        outcome = {0: "clean", 3: "INTEGRITY BROKEN", 4: "intact, with findings"}[
-            audit["exit_code"]
-        ]
-        yield f"{audit['study']}: {outcome}"
-        yield from (f"  {problem}" for problem in audit["broken"])
-        if audit["broken"]:
+        yield f"{audit['study']}: {_OUTCOMES[audit['exit_code']]}"
+        if problems := audit["broken"] + audit["unreadable"]:
+            yield from (f"  {problem}" for problem in problems)
             continue
         yield from table([[e["time"], e["event"], e["detail"]] for e in audit["chronology"]], "  ")
         yield from (f"  {line}" for line in _origins(audit.get("trace", {})))

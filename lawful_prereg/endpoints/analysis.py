@@ -26,9 +26,8 @@ def require_intact(history: History) -> None:
     """Refuse records that are altered, missing, extra or unsealed."""
     if broken := list(history.altered()):
         raise Refused(*broken)
-    left, foreign = history.uncommitted()
     unsealed = [Records(history, name).not_sealed() for name in history.unsealed()]
-    if broken := history.extra(foreign) + (unsealed or history.extra(left)):
+    if broken := history.unexplained() + unsealed:
         raise Refused(*broken)
 
 

@@ -1,6 +1,6 @@
 """Tables that are not stored, but worked out from stored outputs each time they are read."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,22 @@ def read_rows(
     rows = [row for rows in derived.by_recording(outputs) for row in rows]
     values = pl.DataFrame(rows, schema=schema(records.table, records.table.values))
     return records.planned.frame().hstack(values).drop(without)
+
+
+def row_batches(history: History, measurement: str) -> Iterator[pl.DataFrame]:
+    """The rows of `read_rows`, with only one stored chunk in memory at a time."""
+    lock = history.lock
+    if measurement not in lock.tables and (names := lock.tables_of(measurement)):
+        table, done = lock.readable[measurement], 0
+        planned = PlannedRows(table)
+        for name in names:
+            for rows in Records(history, name).read_by_chunk():
+                yield planned.frame(range(done, done + len(rows))).hstack(_widened(rows, table))
+                done += len(rows)
+    elif measurement in lock.tables and law_measurement(lock, measurement):
+        yield read_rows(history, measurement)
+    else:
+        yield from Records(history, measurement).read_by_chunk()
 
 
 def _widened(rows: pl.DataFrame, table: Table) -> pl.DataFrame:

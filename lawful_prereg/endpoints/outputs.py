@@ -1,26 +1,21 @@
-"""The files of `analysis/STUDY/`: making them, and comparing them with what is stored."""
+"""The files of `analysis/STUDY/`: making, finding and replacing them."""
 
-import csv
-import io
-import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import polars as pl
 
-from lawful_prereg.errors import InvalidInput
-from lawful_prereg.seal.canonical import MAX_LOCK_BYTES, differences, loads, pretty, read_text
+from lawful_prereg.seal.canonical import pretty
 from lawful_prereg.seal.history import History
-from lawful_prereg.seal.layout import PARTIAL, StudyPaths, files_under
+from lawful_prereg.seal.layout import PARTIAL, StudyPaths, files_under, make_folder, write_whole
 from lawful_prereg.store.spreadsheet import to_csv
 from lawful_prereg.text import Json
 
 RESULTS = "results.json"
 PAGE, FIGURES = "report.html", "report"
-TOLERANCE = 1e-9
+_UNFINISHED = ".unfinished"
 _BESIDE_PAGE = re.compile(
     r"endpoints\.(csv|tex)|(endpoint|selection|measurement|display)\.[\w.-]+\.(svg|pdf)"
 )
@@ -59,45 +54,31 @@ def unchecked_report(paths: StudyPaths) -> list[str]:
     return [note] if report_files(paths.analysis) else []
 
 
-def clear_analysis(history: History) -> None:
-    """Remove all that `analyze` or `report` may have written, and nothing else."""
+def stored_analysis(paths: StudyPaths) -> set[Path]:
+    """The files that are, or could pass for, those of `analyze`, or that lie among the report's
+    figures. The user may keep others there."""
+    files = files_under(paths.analysis) - report_files(paths.analysis)
+    figures = paths.analysis / FIGURES
+    return {p for p in files if p.suffix in (".csv", ".json") or p.is_relative_to(figures)}
+
+
+def is_unfinished(paths: StudyPaths) -> bool:
+    """Whether `replace_analysis` was interrupted, so that some files may be absent."""
+    return (paths.analysis / _UNFINISHED).exists()
+
+
+def replace_analysis(history: History, files: Mapping[str, bytes]) -> None:
+    """Remove all that `analyze` or `report` may have written, and write these files instead."""
     folder = history.paths.analysis
+    make_folder(folder)
+    (folder / _UNFINISHED).touch()
     clear_report(folder)
     tables = {f"{endpoint.id}.csv" for lock in history.locks for endpoint in lock.endpoints.items}
     for name in (RESULTS, *tables):
         (folder / name).unlink(missing_ok=True)
         (folder / (name + PARTIAL)).unlink(missing_ok=True)
-    if folder.is_dir() and not any(folder.iterdir()):
+    for name, data in files.items():
+        write_whole(folder / name, data)
+    (folder / _UNFINISHED).unlink()
+    if not any(folder.iterdir()):
         folder.rmdir()
-
-
-def compare_analysis(paths: StudyPaths, results: Json) -> Iterator[str]:
-    """How the stored analysis differs from a rebuilt one: in any word, or any number by 1e-9."""
-    rebuilt = analysis_files(results)
-    known = {paths.analysis / name for name in rebuilt} | report_files(paths.analysis)
-    for path in sorted(files_under(paths.analysis) - known):
-        yield f"{paths.name(path)}: is not a file that the analysis makes; move it away"
-    for file, data in rebuilt.items():
-        name = paths.name(paths.analysis / file)
-        try:
-            stored = read_text(paths.analysis / file, name, MAX_LOCK_BYTES)
-            if stored != data.decode():
-                read = loads if file == RESULTS else _cells
-                found = differences(read(stored, name), read(data.decode(), name), TOLERANCE)
-                for line in itertools.islice(found, 10):
-                    yield f"{name}: differs when rebuilt from the records: {line}"
-        except InvalidInput as error:
-            yield from error.problems
-
-
-def _cells(text: str, name: str) -> list[list[Any]]:
-    def last_as_number(cells: list[str]) -> list[Any]:
-        try:
-            return [*cells[:-1], float(cells[-1])]
-        except (ValueError, IndexError):
-            return cells
-
-    try:
-        return [last_as_number(cells) for cells in csv.reader(io.StringIO(text, newline=None))]
-    except csv.Error as error:
-        raise InvalidInput(f"{name}: {error}") from None

@@ -17,7 +17,7 @@ from types import ModuleType
 from typing import Any
 
 from lawful_prereg.errors import InvalidInput, LawfulError, Refused, hint, show
-from lawful_prereg.seal.canonical import digest_bytes
+from lawful_prereg.seal.canonical import as_hashed
 from lawful_prereg.seal.layout import inside
 from lawful_prereg.spec.circuit import TorchModel
 from lawful_prereg.spec.lock import Lock
@@ -67,7 +67,7 @@ class _Pinned(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             self.execute(file, module)
 
     def execute(self, file: str, module: ModuleType) -> None:
-        if digest_bytes(source := inside(self.root, file).read_bytes()) != self.lock.files[file]:
+        if (source := as_hashed(inside(self.root, file), self.lock.files[file])) is None:
             raise Refused(f"{file}: the pinned file has changed")
         # `inspect` and nnsight read a function's source back, and must find these same bytes.
         lines = importlib.util.decode_source(source).splitlines(keepends=True)

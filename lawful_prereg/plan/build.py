@@ -6,6 +6,7 @@ from typing import Any
 from lawful_prereg.checks.design import aliasing_notes, design_findings
 from lawful_prereg.checks.leakage import inspect_leakage, waive
 from lawful_prereg.checks.rehearsal import rehearse
+from lawful_prereg.checks.sharing import sharing_problems
 from lawful_prereg.errors import InvalidInput, Leakage, Problems
 from lawful_prereg.plan.binding import attempts_of
 from lawful_prereg.plan.draft import read_draft
@@ -63,6 +64,7 @@ def build_plan(paths: StudyPaths, history: History | None = None) -> Plan:
         sources=draft.sources,
         **measured,
     )
+    problems.found += sharing_problems(paths, lock, locks[-1] if locks else None)
     leakage, overlap = inspect_leakage(lock, paths.root)
     blocking = [_refusal(f) for f in leakage if not f.waived and protocol.role == "confirmatory"]
     if problems.found:

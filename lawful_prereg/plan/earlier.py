@@ -2,7 +2,7 @@
 
 from lawful_prereg.endpoints.analysis import selection_outcome
 from lawful_prereg.errors import InvalidInput, Refused, show
-from lawful_prereg.seal.canonical import digest_file
+from lawful_prereg.seal.canonical import digest_file, has_digest
 from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import StudyPaths, inside
 from lawful_prereg.spec.layers import Selected
@@ -35,7 +35,9 @@ class Earlier:
 
     def pin(self, path: str) -> str:
         if path not in self.files:
-            self.files[path] = digest_file(inside(self.paths.root, path))
+            file = inside(self.paths.root, path)
+            before = self.previous.files.get(path) if self.previous else None
+            self.files[path] = before if before and has_digest(file, before) else digest_file(file)
         return self.files[path]
 
     def arrays(self, study: str, measurement: str, name: str = FITTED) -> str:

@@ -64,7 +64,9 @@ def _measurement(history: History, lock: Lock, name: str, results: Json) -> dict
     if circuit:
         charts = circuit_charts(name, circuit, getattr(lock.protocol.model, "components", []))
     else:
-        charts = measurement_charts(lock, name, Records(history, name, lock).read)
+        columns = lock.tables[name].columns
+        vectors = [value for value, column in columns.items() if column.type == "vector"]
+        charts = measurement_charts(lock, name, lambda: Records(history, name, lock).read(vectors))
     return {"name": name, "lock": lock, "charts": charts, "circuit": circuit}
 
 

@@ -1,5 +1,6 @@
 """Reading JSON strictly, hashing it as RFC 8785 canonical bytes, and showing how two differ."""
 
+import errno
 import hashlib
 import json
 import math
@@ -18,6 +19,7 @@ MAX_LOCK_BYTES = 2 << 30
 MAX_DEPTH = 64
 _SAFE_INTEGER = 2**53 - 1
 _ABSENT = object()
+_WRONG_PATH = errno.ENOENT, errno.ENOTDIR, errno.EINVAL, errno.ELOOP, errno.ENAMETOOLONG
 
 
 def digest_bytes(data: bytes) -> str:
@@ -27,6 +29,22 @@ def digest_bytes(data: bytes) -> str:
 def digest_file(path: Path) -> str:
     with path.open("rb") as stream:
         return "sha256:" + hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def has_digest(path: Path, digest: str) -> bool:
+    """Whether a file has this digest, or had it before Git converted its line ends."""
+    if digest_file(path) == digest:
+        return True
+    return path.stat().st_size <= MAX_JSON_BYTES and as_hashed(path, digest) is not None
+
+
+def as_hashed(path: Path, digest: str) -> bytes | None:
+    """The bytes that have this digest: a file's own, or its text with the other line ends."""
+    forms = [data := path.read_bytes()]
+    if b"\0" not in data:  # Git converts nothing else.
+        unix = data.replace(b"\r\n", b"\n")
+        forms += [unix, unix.replace(b"\n", b"\r\n")]
+    return next((form for form in forms if digest_bytes(form) == digest), None)
 
 
 def digest_json(value: Any) -> str:
@@ -46,6 +64,8 @@ def read_text(path: Path, name: str, limit: int = MAX_JSON_BYTES) -> str:
     except UnicodeDecodeError as error:
         raise InvalidInput(f"{name}: is not UTF-8 (byte {error.start}); save it as UTF-8") from None
     except OSError as error:
+        if error.errno not in _WRONG_PATH:  # The machine failed, and the file may be sound.
+            raise
         raise InvalidInput(f"{name}: {error.strerror}") from None
 
 
@@ -67,8 +87,9 @@ def loads(text: str, name: str, depth: int = MAX_DEPTH) -> Any:
         if re.search(r"\\u[dD][89a-fA-F]", text):
             json.dumps(value, ensure_ascii=False).encode()
     except json.JSONDecodeError as error:
-        place = f"line {error.lineno}, column {error.colno}" if "\n" in text else "as JSON"
-        raise InvalidInput(f"{name}: not valid {place}: {error.msg}") from None
+        line = f"line {error.lineno}, " if "\n" in text else ""
+        place = f"{line}column {error.colno}"
+        raise InvalidInput(f"{name}: not valid JSON at {place}: {_cause(error)}") from None
     except RecursionError:
         raise InvalidInput(f"{name}: nested deeper than the limit of {depth}") from None
     except UnicodeError:
@@ -76,6 +97,20 @@ def loads(text: str, name: str, depth: int = MAX_DEPTH) -> Any:
     except ValueError as error:
         raise InvalidInput(f"{name}: {error}") from None
     return value
+
+
+def _cause(error: json.JSONDecodeError) -> str:
+    """The usual slips in the user's terms, or else what the parser said."""
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if rest.startswith(("<<<<<<<", "=======", ">>>>>>>")):
+        return "Git has marked a merge conflict; resolve it"
+    if rest.startswith(("//", "/*", "#")):
+        return "JSON has no comments; remove this one"
+    if (before.endswith(",") and rest.startswith(("]", "}"))) or "trailing comma" in error.msg:
+        return "JSON allows no comma after the last item; remove it"
+    if rest.startswith(("'", "\u201c", "\u201d")):
+        return 'JSON needs straight double quotes (")'
+    return error.msg
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,14 +1,15 @@
 """The gate. It compares digests and resolves nothing again, loads no weights and writes nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import InitVar, dataclass
 from pathlib import Path
 
-from lawful_prereg.errors import Refused
+from lawful_prereg.errors import Refused, Unreadable
+from lawful_prereg.seal.canonical import digest_file
 from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import StudyPaths
 from lawful_prereg.seal.model_files import model_changes
-from lawful_prereg.seal.pins import draft_changes
+from lawful_prereg.seal.pins import draft_changes, pinned_file_changes
 from lawful_prereg.spec.lock import PinnedModel
 
 _KEY = object()
@@ -32,14 +33,9 @@ def pass_gate(paths: StudyPaths, locate: Callable[[PinnedModel], Path] | None) -
     """Verify the ledger, locks, draft, pinned files and records. With `locate`, which finds a
     model's folder, verify the models too; without it, the result can run none."""
     history = History(paths)
-    if changes := list(draft_changes(paths, history.lock)):
-        raise Refused(
-            f"{paths.study} differs from what was frozen. Undo the changes, or record them with "
-            f"`lawful amend {paths.study} --reason TEXT`:",
-            *changes,
-        )
-    if broken := [*history.altered(), *history.extra(history.uncommitted()[1])]:
-        raise Refused(*broken)
+    _require_unchanged(history, draft_changes(paths, history.lock))
+    if locate:
+        _require_exact_data(history)
     absent = [name for name in history.lock.withheld if not (paths.root / name).exists()]
     if locate and absent and history.unsealed():
         raise Refused(
@@ -50,6 +46,39 @@ def pass_gate(paths: StudyPaths, locate: Callable[[PinnedModel], Path] | None) -
     for name, folder in folders.items():
         require_frozen_model(models[name], folder)
     return Frozen(history, folders, _KEY)
+
+
+def verified_history(paths: StudyPaths) -> History:
+    """As the gate verifies it, but the draft of a sealed study may have moved on."""
+    history = History(paths)
+    compare = draft_changes if history.unsealed() else pinned_file_changes
+    _require_unchanged(history, compare(paths, history.lock))
+    return history
+
+
+def _require_unchanged(history: History, changes: Iterable[str]) -> None:
+    study = history.paths.study
+    if broken := list(history.altered()):
+        raise Refused(*broken)
+    if found := list(changes):
+        raise Refused(
+            f"{study} differs from what was frozen. Undo the changes, or record them with "
+            f"`lawful amend {study} --reason TEXT`:",
+            *found,
+        )
+    if extra := history.extra(history.uncommitted()[1]):
+        raise Refused(*extra)
+
+
+def _require_exact_data(history: History) -> None:
+    """The user's own code reads its data files itself, so their line ends could change its rows."""
+    lock = history.lock
+    for spec in lock.protocol.measurements:
+        for name in spec.files if spec.kind == "python" and history.unsealed() else ():
+            if digest_file(history.paths.root / name) != lock.files[name]:
+                raise Unreadable(
+                    f"{name}: Git has converted its line ends; clone with `-c core.autocrlf=false`"
+                )
 
 
 def require_frozen_model(model: PinnedModel, folder: Path) -> None:

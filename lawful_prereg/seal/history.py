@@ -10,7 +10,6 @@ The order that a ledger must keep:
 """
 
 import functools
-import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -19,7 +18,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from lawful_prereg.errors import InvalidInput, LaterRelease, Refused, hint, show
+from lawful_prereg.errors import InvalidInput, Refused, Unreadable, hint, show
 from lawful_prereg.seal.canonical import (
     MAX_DEPTH,
     MAX_LOCK_BYTES,
@@ -29,8 +28,17 @@ from lawful_prereg.seal.canonical import (
     outline,
     read_text,
 )
-from lawful_prereg.seal.layout import PARTIAL, StudyPaths, all_studies, files_under
-from lawful_prereg.seal.ledger import RESTORE, Ledger
+from lawful_prereg.seal.layout import (
+    PARTIAL,
+    RECORD_FILE,
+    StudyPaths,
+    all_studies,
+    files_under,
+    frozen_studies,
+)
+from lawful_prereg.seal.ledger import RESTORE, Ledger, misnamed, study_named_in
+from lawful_prereg.seal.pins import require_fetched
+from lawful_prereg.seal.proofs import is_proof_of
 from lawful_prereg.seal.versions import require_known
 from lawful_prereg.spec import ledger as events
 from lawful_prereg.spec.base import parse
@@ -39,7 +47,6 @@ from lawful_prereg.spec.lock import Lock
 State = Literal["nothing run", "run in part", "sealed"]
 TRACE = "trace-"
 """Begins the name of each file of an adaptive measurement's trace, which is output too."""
-_RECORD_FILE = re.compile(r"part-\d+\.parquet|[a-z0-9-]+\.(safetensors|json)")
 
 
 @dataclass
@@ -109,13 +116,6 @@ class History:
     def last_result(self) -> events.Entry:
         return self.ledger.last_result
 
-    def exposed_by(self) -> set[str]:
-        """The studies that had run some of these prompts, at any start."""
-        starts = (e.body for e in self.ledger.entries if isinstance(e.body, events.Start))
-        return {
-            study for start in starts for found in start.exposure.values() for study in found.by
-        }
-
     def commit(self, event: events.Event) -> events.Entry:
         """Append an event. The caller holds the study's writer lock."""
         entry = self.ledger.append(event)
@@ -138,11 +138,19 @@ class History:
 
     def altered(self) -> Iterator[str]:
         """A problem for each committed file that is missing or not as it was."""
+        for link in (self.paths.records.parent, self.paths.records):
+            if link.is_symlink() and not link.exists() and self.committed():
+                raise Unreadable(
+                    f"{self.paths.name(link)}: is a link to {link.readlink()}, which is not there; "
+                    "mount that storage, or put the records in the link's place"
+                )
         absent = {path for path in self.withheld() if not path.exists()}
         committed = {path: d for path, d in self.committed().items() if path not in absent}
         with ThreadPoolExecutor(4) as pool:
             found = pool.map(lambda path: digest_file(path) if path.is_file() else None, committed)
             for (path, digest), now in zip(committed.items(), found, strict=True):
+                if now and now != digest:
+                    require_fetched(path, self.paths.name(path))
                 if now != digest:
                     problem = "has been altered" if now else "is missing"
                     yield f"{self.paths.name(path)}: {problem}; {RESTORE}"
@@ -160,12 +168,31 @@ class History:
             if (
                 whole == paths.lock(self.lock.version + 1)
                 or (path.parent == paths.proofs and whole.stem == f"{len(self.ledger.entries):06}")
-                or (path.parent in open_folders and _RECORD_FILE.fullmatch(whole.name))
+                or (path.parent in open_folders and RECORD_FILE.fullmatch(whole.name))
             ):
                 left.append(path)
             else:
                 foreign.append(path)
         return left, foreign
+
+    def unexplained(self) -> list[str]:
+        """A problem for all that is uncommitted, unless an interrupted writer can have left it."""
+        left, foreign = self.uncommitted()
+        if self.unsealed():
+            return self.extra(foreign)
+        problems = self.extra(foreign + [path for path in left if not self._awaits_entry(path)])
+        if self.ledger.torn and not self.ledger.interrupted:
+            problems.append(f"{self.paths.name(self.paths.ledger)}: ends in what is no entry")
+        return problems
+
+    def _awaits_entry(self, path: Path) -> bool:
+        """Whether a file is half written, or is the next lock or proof and lacks only its entry."""
+        if path.name.endswith(PARTIAL):
+            return True
+        if path.parent == self.paths.proofs:
+            return is_proof_of(self.last_result.digest, path)
+        lock = read_unverified_lock(path)
+        return lock is not None and lock.parent == self.digests[-1]
 
     def extra(self, files: list[Path]) -> list[str]:
         ledger = self.paths.name(self.paths.ledger)
@@ -236,7 +263,7 @@ class History:
                 found = outline(loads(text, name, 2 * MAX_DEPTH)).items()
                 fields = sorted({key for key, _ in found ^ event.outline.items()})
                 raise InvalidInput(f"{name}: has been altered in {', '.join(fields[:8])}")
-        except LaterRelease:
+        except Unreadable:
             raise
         except InvalidInput as error:
             raise Refused(*(f"{problem}; {RESTORE}" for problem in error.problems)) from None
@@ -261,16 +288,35 @@ class _Versioned(BaseModel):
 def _parsed(text: str, name: str, digest: str) -> Lock | None:
     """The lock, if it has this digest. Every study's exposure reads every other's locks."""
     raw = loads(text, name, 2 * MAX_DEPTH)
-    if digest_json(raw) != digest:
+    return _lock_of(raw, name) if digest_json(raw) == digest else None
+
+
+def read_unverified_lock(path: Path) -> Lock | None:
+    """The lock in a file for which no ledger vouches, if it holds one."""
+    try:
+        text = read_text(path, path.name, MAX_LOCK_BYTES)
+        return _lock_of(loads(text, path.name, 2 * MAX_DEPTH), path.name)
+    except InvalidInput:
         return None
+
+
+def _lock_of(raw: object, name: str) -> Lock:
     versions = parse(_Versioned, raw, name).methods
     require_known(versions, name)
     return parse(Lock, raw, name, versions.get("defaults", 1))
 
 
 def _never_frozen(paths: StudyPaths) -> InvalidInput | Refused:
+    for folder in (StudyPaths(paths.root, name).frozen for name in frozen_studies(paths.root)):
+        if study_named_in(folder / paths.ledger.name) == paths.study:
+            return misnamed(folder, paths.study)
     if files_under(paths.records) or (paths.analysis / "results.json").exists():
-        return Refused(f"{paths.name(paths.ledger)}: is missing, yet output exists; {RESTORE}")
+        missing = f"{paths.name(paths.ledger)}: is missing, yet output exists"
+        if paths.draft.exists():
+            return Refused(f"{missing}; {RESTORE}")
+        return Unreadable(
+            f"{missing}. If that is a copy, move it out of the workspace; or else {RESTORE}"
+        )
     if paths.draft.exists():
         return Refused(f"{paths.study} is not frozen; run `lawful freeze {paths.study}` first")
     return InvalidInput(

@@ -3,7 +3,7 @@
 import os
 import re
 from dataclasses import dataclass
-from pathlib import Path, PureWindowsPath
+from pathlib import Path, PurePath, PureWindowsPath
 
 from lawful_prereg.errors import InvalidInput, show
 from lawful_prereg.spec.base import NAME
@@ -11,7 +11,18 @@ from lawful_prereg.spec.base import NAME
 FOLDERS = ("manifests", "protocols", "records", "analysis")
 SCRATCH = ".lawful"
 PARTIAL = ".partial"
-_LEFT_BY_FILE_BROWSERS = {".DS_Store", "Thumbs.db", "desktop.ini"}
+RECORD_FILE = re.compile(r"part-\d+\.parquet|[a-z0-9-]+\.(safetensors|json)")
+_LITTER = re.compile(
+    r"""
+    [.~\#].* | .*~                                    # hidden files; editors' and Office's locks
+    | .*\.(bak|orig|rej|swp|swo|tmp|autosave)         # backups
+    | .*(\ copy|\ \(?\d+\)?\.|\ \d+$|conflicted\ copy|\.sync-conflict-).*  # copies
+    | .*[:\uf03a]zone\.identifier | e?h?thumbs\.db | desktop\.ini | icon\r
+    | __macosx | __pycache__ | @eadir
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+"""Names that other programs leave in a folder. The harness neither makes nor reads them."""
 
 
 def checked_name(name: str, what: str) -> str:
@@ -22,11 +33,15 @@ def checked_name(name: str, what: str) -> str:
 
 def inside(root: Path, relative: str) -> Path:
     """The path that a study names, unless it or a link on the way leads out of the workspace."""
+    given = PureWindowsPath(relative)  # It splits at both kinds of slash.
+    home = root
+    if len(given.parts) == 5 and given.parts[0] == "records" and RECORD_FILE.fullmatch(given.name):
+        home = root.joinpath(*given.parts[:2])  # Records may lie on other storage, behind a link.
     if (
         "\0" in relative
-        or PureWindowsPath(relative).anchor
-        or ".." in PureWindowsPath(relative).parts
-        or not Path(os.path.realpath(root / relative)).is_relative_to(root.resolve())
+        or given.anchor
+        or ".." in given.parts
+        or not Path(os.path.realpath(root / relative)).is_relative_to(os.path.realpath(home))
     ):
         raise InvalidInput(
             f"{show(relative)} leads outside the workspace; copy the file in and give its path "
@@ -35,11 +50,17 @@ def inside(root: Path, relative: str) -> Path:
     return root / relative
 
 
+def is_litter(path: PurePath) -> bool:
+    """Whether a relative path is, or lies in, what an editor or operating system left."""
+    return any(map(_LITTER.fullmatch, path.parts))
+
+
 def files_under(folder: Path) -> set[Path]:
+    """All files and links at any depth, but for litter."""
     return {
         path
         for path in folder.rglob("*")
-        if (path.is_symlink() or not path.is_dir()) and path.name not in _LEFT_BY_FILE_BROWSERS
+        if (path.is_symlink() or not path.is_dir()) and not is_litter(path.relative_to(folder))
     }
 
 
@@ -52,12 +73,25 @@ def all_studies(root: Path) -> list[str]:
     return sorted({*drafts, *frozen_studies(root)})
 
 
+def misnamed_drafts(root: Path) -> list[str]:
+    """Files in `protocols/` that seem to be drafts, and that no command can name."""
+    files = [path.name for path in root.glob("protocols/[!.~#]*") if path.is_file()]
+    drafts = [name for name in files if name.lower().endswith((".json", ".json.txt"))]
+    return sorted(name for name in drafts if not re.fullmatch(NAME, name.removesuffix(".json")))
+
+
 @dataclass(frozen=True)
 class StudyPaths:
     root: Path
     study: str
+    folder: str | None = None
+    """The name of its `.frozen` folder, if that has been renamed."""
 
     def __post_init__(self) -> None:
+        if self.study.lower().endswith(".json"):
+            raise InvalidInput(
+                f"study {show(self.study)}: give its name alone, as in protocols/NAME.json"
+            )
         checked_name(self.study, "study")
 
     @property
@@ -66,7 +100,7 @@ class StudyPaths:
 
     @property
     def frozen(self) -> Path:
-        return self.root / "protocols" / f"{self.study}.frozen"
+        return self.root / "protocols" / f"{self.folder or self.study}.frozen"
 
     @property
     def ledger(self) -> Path:

@@ -9,12 +9,18 @@ import os
 from datetime import UTC, datetime
 from pathlib import Path
 
-from lawful_prereg.errors import InvalidInput, Refused
+from lawful_prereg.errors import InvalidInput, Refused, Unreadable
 from lawful_prereg.seal.canonical import digest_json, loads
 from lawful_prereg.spec.base import parse
 from lawful_prereg.spec.ledger import Attach, Entry, Event, Locking, Seal
 
 RESTORE = "restore it from version control or a backup"
+_CONFLICT = (
+    "Git has marked a merge conflict: two branches went on with {study}, and ledgers cannot be "
+    "merged. Keep one branch's study whole with `git restore --source=BRANCH --staged --worktree "
+    "protocols/{study}.frozen records/{study}`, then analyze it again. If the other branch ran it "
+    "too, say so wherever you report it"
+)
 
 
 class Ledger:
@@ -22,7 +28,8 @@ class Ledger:
         """An empty ledger. `read` fills one from its file."""
         self.path, self.study = path, study
         self.entries: list[Entry] = []
-        self.torn = False
+        self.torn = b""
+        """What follows the last whole line."""
         self._size = 0
         self._open_line = False
 
@@ -32,6 +39,10 @@ class Ledger:
         if not path.is_file():
             raise Refused(f"{name}: is missing; {RESTORE}")
         *lines, rest = path.read_bytes().split(b"\n")
+        if any(line.startswith(b"<<<<<<< ") for line in lines):
+            raise Unreadable(f"{name}: " + _CONFLICT.format(study=study))
+        if (owner := study_named_in(path)) not in (None, study):
+            raise misnamed(path.parent, str(owner))
         if _is_json(rest):  # Whole, though it has lost its line end.
             lines, rest, ledger._open_line = [*lines, rest], b"", True
         for number, line in enumerate(lines, 1):
@@ -41,7 +52,7 @@ class Ledger:
                 raise Refused(f"{error.problems[0]}; {RESTORE}") from None
         if not ledger.entries:
             raise Refused(f"{name}: has no whole entry; {RESTORE}")
-        ledger.torn = bool(rest)
+        ledger.torn = rest
         ledger._size = sum(len(line) + 1 for line in lines) - ledger._open_line
         return ledger
 
@@ -55,6 +66,13 @@ class Ledger:
         return next(
             e for e in reversed(self.entries) if isinstance(e.body, Locking | Seal | Attach)
         )
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether the torn end is the start of the next entry, as a stopped writer leaves it."""
+        start = json.dumps({"format": 1, "study": self.study, "seq": len(self.entries)})[:-1]
+        written = self.torn.rstrip(b"\0")  # A power cut can leave zeros.
+        return bool(self.torn) and start.encode().startswith(written[: len(start)])
 
     def find(self, digest: str) -> Entry | None:
         return next((entry for entry in self.entries if entry.digest == digest), None)
@@ -93,9 +111,32 @@ class Ledger:
             stream.flush()
             os.fsync(stream.fileno())
         self._size += len(line)
-        self.torn = self._open_line = False
+        self.torn, self._open_line = b"", False
         self.entries.append(Entry.model_validate(raw))
         return self.entries[-1]
+
+
+def study_named_in(path: Path) -> str | None:
+    """The study that a ledger's first entry names, if that entry matches its digest."""
+    if not path.is_file():
+        return None
+    with path.open("rb") as stream:
+        line = stream.readline().decode(errors="replace")
+    try:
+        raw = loads(line, path.name)
+        entry = parse(Entry, raw, path.name)
+    except InvalidInput:
+        return None
+    del raw["digest"]
+    return entry.study if digest_json(raw) == entry.digest else None
+
+
+def misnamed(folder: Path, owner: str) -> Unreadable:
+    return Unreadable(
+        f"protocols/{folder.name}: holds the study {owner}, and a frozen study keeps its name. If "
+        f"it was renamed, name its draft and folders {owner} again; if it is a copy for a new "
+        "study, keep only the draft and manifests"
+    )
 
 
 def _is_json(data: bytes) -> bool:

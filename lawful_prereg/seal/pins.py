@@ -1,19 +1,21 @@
 """What a lock pins outside itself: the draft's files, and other files of the workspace."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from lawful_prereg.errors import InvalidInput
+from lawful_prereg.errors import InvalidInput, Unreadable
 from lawful_prereg.seal.canonical import (
     differences,
-    digest_file,
     digest_json,
+    has_digest,
 )
 from lawful_prereg.seal.layout import StudyPaths, inside
 from lawful_prereg.seal.sources import source_content
 from lawful_prereg.spec.lock import Lock, Source
 
 _CHANGES_STORED = 1000
+_LFS_POINTER = b"version https://git-lfs."
 
 
 def read_source(paths: StudyPaths, name: str) -> Source:
@@ -23,6 +25,12 @@ def read_source(paths: StudyPaths, name: str) -> Source:
 
 def draft_changes(paths: StudyPaths, lock: Lock) -> Iterator[str]:
     """Each field of the protocol and manifests, and each pinned file, that is not as frozen."""
+    yield from source_changes(paths, lock)
+    yield from pinned_file_changes(paths, lock)
+
+
+def source_changes(paths: StudyPaths, lock: Lock) -> Iterator[str]:
+    """Each field of the protocol and manifests that differs from what the lock quotes."""
     for name, frozen in lock.sources.items():
         try:
             source = read_source(paths, name)
@@ -32,18 +40,29 @@ def draft_changes(paths: StudyPaths, lock: Lock) -> Iterator[str]:
         if source.digest != frozen.digest:
             lines = list(differences(frozen.content, source.content)) or ["has changed"]
             yield from (f"{name}: {line}" for line in lines)
-    yield from pinned_file_changes(paths, lock)
 
 
 def pinned_file_changes(paths: StudyPaths, lock: Lock) -> Iterator[str]:
+    """Each pinned file that is missing, or differs in more than its line ends."""
     for name, digest in lock.files.items():
         try:
-            if not (path := inside(paths.root, name)).is_file():
-                yield from [f"{name}: the pinned file is missing"] * (name not in lock.withheld)
-            elif digest_file(path) != digest:
-                yield f"{name}: the pinned file has changed"
+            path = inside(paths.root, name)
         except InvalidInput as error:
             yield from error.problems
+            continue
+        if not path.is_file():
+            if name not in lock.withheld:
+                yield f"{name}: the pinned file is missing"
+        elif not has_digest(path, digest):
+            require_fetched(path, name)
+            yield f"{name}: the pinned file has changed; restore it, and give a new study a copy"
+
+
+def require_fetched(path: Path, name: str) -> None:
+    """Refuse the stub that stands for a large file in a clone made without Git LFS."""
+    with path.open("rb") as stream:
+        if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise Unreadable(f"{name}: is a Git LFS pointer; fetch the file with `git lfs pull`")
 
 
 def lock_changes(before: Lock, after: Lock) -> list[str]:

@@ -42,6 +42,12 @@ def signer_of(subject: str, signature: Path, signers: Path) -> str | None:
     return None
 
 
+def is_proof_of(subject: str, file: Path) -> bool:
+    """Whether a file has the form of a signature, or of a timestamp of this subject."""
+    data = file.read_bytes()
+    return data.startswith(b"-----BEGIN SSH SIGNATURE-----") or bytes.fromhex(_hex(subject)) in data
+
+
 def timestamp_query(subject: str) -> bytes:
     return _call("openssl", "ts", "-query", "-sha256", "-cert", "-digest", _hex(subject)).stdout
 

@@ -6,7 +6,7 @@ the locks that name the old number. A name that a lock lacks is at version 1.
 
 from collections.abc import Mapping
 
-from lawful_prereg.errors import LaterRelease
+from lawful_prereg.errors import Unreadable
 from lawful_prereg.spec.base import DEFAULTS
 from lawful_prereg.spec.lock import Lock
 from lawful_prereg.stats import METHODS
@@ -32,7 +32,7 @@ def require_known(versions: Mapping[str, int], place: str) -> None:
     known = current_versions()
     for name, number in versions.items():
         if number > known.get(name, 0):
-            raise LaterRelease(
+            raise Unreadable(
                 f"{place}: was written by a later release, with version {number} of {name}; "
                 "upgrade lawful_prereg to read it"
             )

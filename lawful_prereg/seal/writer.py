@@ -69,7 +69,7 @@ def commit_freeze(paths: StudyPaths, lock: Lock, environment: Environment) -> tu
 def commit_amendment(
     history: History, lock: Lock, environment: Environment, reason: str, changes: list[str]
 ) -> tuple[str, str]:
-    """Write the next lock. Returns its digest and the head."""
+    """Write the next lock, within `writing`. Returns its digest and the head."""
     data, described = _written(lock)
     event = Amend(
         **described,
@@ -78,9 +78,8 @@ def commit_amendment(
         changes=changes,
         existing=history.state,
     )
-    with writing(history):
-        write_whole(history.paths.lock(lock.version), data)
-        return event.lock, history.commit(event).digest
+    write_whole(history.paths.lock(lock.version), data)
+    return event.lock, history.commit(event).digest
 
 
 def _written(lock: Lock) -> tuple[bytes, dict[str, Any]]:

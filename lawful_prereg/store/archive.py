@@ -1,5 +1,6 @@
 """A bundle: one zip file that holds a small workspace."""
 
+import re
 import stat
 import tempfile
 import zipfile
@@ -7,10 +8,11 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
-from lawful_prereg.errors import InvalidInput, Refused, show
+from lawful_prereg.errors import InvalidInput, Refused, Unreadable, show
 from lawful_prereg.seal.canonical import read_json
-from lawful_prereg.seal.layout import PARTIAL, StudyPaths, inside
+from lawful_prereg.seal.layout import checked_name, frozen_studies, inside
 from lawful_prereg.spec.base import repeated
 
 INDEX = "bundle.json"
@@ -18,52 +20,86 @@ MAX_UNPACKED_BYTES = 32 << 30
 MAX_MEMBERS = 200_000
 MAX_EXPANSION = 200
 """Beyond its first 64 MiB, a bundle unpacks to at most this many times its size."""
-_UNREADABLE = zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError, ValueError
+_DAMAGED = zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError
+_CLASHING_NAMES = FileExistsError, IsADirectoryError, NotADirectoryError
+_TOOLS = {".git", ".venv", "__MACOSX"}
+"""Folders that are left packed."""
+_LEDGER = re.compile(r"(.*/)?protocols/[^/]+\.frozen/ledger\.jsonl")
+
+
+class Unpacked(NamedTuple):
+    root: Path
+    study: str
+    """Empty where a workspace of several studies was zipped by hand."""
 
 
 def write_archive(path: Path, members: Mapping[str, Path | bytes]) -> None:
     """Members carry no owner and no time, so the same study always gives the same archive."""
-    partial = path.with_name(path.name + PARTIAL)
-    try:
-        with zipfile.ZipFile(partial, "w") as archive:
-            for name, source in sorted(members.items()):
-                member = zipfile.ZipInfo(name)
-                member.external_attr = (stat.S_IFREG | 0o644) << 16
-                packed = name.endswith((".parquet", ".safetensors"))
-                data = source if isinstance(source, bytes) else source.read_bytes()
-                archive.writestr(
-                    member, data, zipfile.ZIP_STORED if packed else zipfile.ZIP_DEFLATED
-                )
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, source in sorted(members.items()):
+            member = zipfile.ZipInfo(name)
+            member.external_attr = (stat.S_IFREG | 0o644) << 16
+            packed = name.endswith((".parquet", ".safetensors"))
+            data = source if isinstance(source, bytes) else source.read_bytes()
+            archive.writestr(member, data, zipfile.ZIP_STORED if packed else zipfile.ZIP_DEFLATED)
 
 
 @contextmanager
-def unpacked(path: Path) -> Iterator[StudyPaths]:
-    """The bundle's study, in a temporary workspace."""
+def unpacked(path: Path) -> Iterator[Unpacked]:
+    """A bundle, or a workspace that was zipped by hand, in a temporary folder."""
     if not path.is_file():
         raise InvalidInput(f"there is no file {path}")
     with tempfile.TemporaryDirectory(prefix="lawful-") as folder:
-        root = Path(folder)
         try:
-            with zipfile.ZipFile(path) as archive:
-                _require_safe(archive.infolist(), root, path.stat().st_size)
-                archive.extractall(root)  # It reads no more of a member than its stated size.
-            paths = StudyPaths(root, bundled_study(root))
+            root = _extract(path, Path(folder))
+            study = bundled_study(root)
+        except Unreadable:
+            raise
         except InvalidInput as error:
             raise Refused(f"{path.name}: {error}") from None
-        except _UNREADABLE as error:
-            raise Refused(f"{path.name}: cannot be unpacked: {error}") from None
-        yield paths
+        except (*_DAMAGED, *_CLASHING_NAMES) as error:
+            raise Refused(
+                f"{path.name}: cannot be unpacked: {error}. If a download was cut, fetch it again"
+            ) from None
+        studies = frozen_studies(root)
+        if not study and not studies:
+            raise InvalidInput(
+                f"{path.name}: holds no frozen study; `lawful bundle` makes a bundle"
+            )
+        yield Unpacked(root, study or (studies[0] if len(studies) == 1 else ""))
 
 
-def bundled_study(root: Path) -> str:
-    """The study of an unpacked bundle. The others in it are there only as its context."""
+def bundled_study(root: Path) -> str | None:
+    """The study of an unpacked bundle, or None in any other workspace. The other studies of a
+    bundle are there only as its context."""
+    if not (root / INDEX).is_file():
+        return None
     index = read_json(root / INDEX, INDEX)
     if not isinstance(index, dict) or not isinstance(study := index.get("study"), str):
         raise InvalidInput(f"{INDEX} names no study")
-    return study
+    return checked_name(study, f"{INDEX}: study")
+
+
+def _extract(path: Path, folder: Path) -> Path:
+    """Unpack an archive into `folder`, and give the root of the workspace that it holds."""
+    with zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():  # Windows's own tools write backslashes.
+            member.filename = member.filename.replace("\\", "/")
+        members = [m for m in archive.infolist() if not _TOOLS & {*m.filename.split("/")}]
+        names = {member.filename for member in members}
+        tops = {found[1] or "" for name in names if (found := _LEDGER.fullmatch(name))}
+        top = "" if INDEX in names else min(sorted(tops), key=len, default="")
+        try:
+            _require_safe(members, folder, path.stat().st_size)
+        except InvalidInput as error:
+            if tops and top + INDEX not in names:
+                raise Unreadable(
+                    f"{path.name}: is a workspace zipped by hand, and {error}. Unpack it yourself, "
+                    "or ask for what `lawful bundle` writes"
+                ) from None
+            raise
+        archive.extractall(folder, members)  # It reads no more of a member than its stated size.
+    return folder / top
 
 
 def _require_safe(members: list[zipfile.ZipInfo], root: Path, size: int) -> None:

@@ -2,7 +2,7 @@
 
 import io
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -136,6 +136,14 @@ class Records:
         chunks = (self.read_chunk(chunk, without) for chunk in sorted(self.progress.chunks))
         values = pl.concat(chunks).drop(self.table.keys).rechunk()
         return self.planned.frame().hstack(values.get_columns())
+
+    def read_by_chunk(self) -> Iterator[pl.DataFrame]:
+        """The same rows, a chunk at a time."""
+        if not self.progress.sealed:
+            raise Refused(self.not_sealed())
+        for chunk in sorted(self.progress.chunks):
+            values = self.read_chunk(chunk).drop(self.table.keys)
+            yield self.planned.frame(self.table.span(chunk)).hstack(values.get_columns())
 
     def not_sealed(self) -> str:
         paths, attached = self.history.paths, self.table.provenance == "attached"

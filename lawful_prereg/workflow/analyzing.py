@@ -3,10 +3,11 @@
 from typing import Any
 
 from lawful_prereg.endpoints.analysis import build_results, require_intact
-from lawful_prereg.endpoints.outputs import analysis_files, clear_analysis, compare_analysis
-from lawful_prereg.errors import Refused
+from lawful_prereg.endpoints.comparison import compare_analysis
+from lawful_prereg.endpoints.outputs import analysis_files, replace_analysis, stored_analysis
+from lawful_prereg.errors import InvalidInput, Refused
 from lawful_prereg.seal.history import History
-from lawful_prereg.seal.layout import StudyPaths, write_whole
+from lawful_prereg.seal.layout import StudyPaths
 from lawful_prereg.seal.writer import exclusive
 
 
@@ -15,12 +16,12 @@ def analyze(paths: StudyPaths, check: bool) -> dict[str, Any]:
     require_intact(history)
     results = build_results(history)
     if check:
+        if not stored_analysis(paths):
+            raise InvalidInput(f"no analysis of {paths.study} is stored, so none can be compared")
         if found := list(compare_analysis(paths, results)):
             raise Refused(*found)
         return results
     files = analysis_files(results)
     with exclusive(paths):
-        clear_analysis(history)
-        for name, data in files.items():
-            write_whole(paths.analysis / name, data)
+        replace_analysis(history, files)
     return results

@@ -1,19 +1,19 @@
 """`bundle`: one archive with all that a reviewer needs."""
 
-import re
 from pathlib import Path
 from typing import Any
 
 from lawful_prereg.audit.outside import Trust
 from lawful_prereg.audit.study import Auditor
+from lawful_prereg.checks.sharing import PRIVATE, TEXT_FILES, is_private
 from lawful_prereg.endpoints.analysis import require_intact
 from lawful_prereg.endpoints.outputs import analysis_files
-from lawful_prereg.errors import InvalidInput, Refused
-from lawful_prereg.seal.canonical import digest_file, pretty
+from lawful_prereg.errors import InvalidInput, Refused, Unreadable
+from lawful_prereg.seal.canonical import as_hashed, digest_file, pretty
 from lawful_prereg.seal.history import History
-from lawful_prereg.seal.layout import StudyPaths, inside, make_folder
+from lawful_prereg.seal.layout import StudyPaths, inside
 from lawful_prereg.store.archive import INDEX, write_archive
-from lawful_prereg.workflow.folders import GITATTRIBUTES, output_path
+from lawful_prereg.workflow.folders import output_file
 
 _README = """This is a preregistered study, made with lawful_prereg. With that installed:
 
@@ -31,26 +31,28 @@ def bundle(paths: StudyPaths, file: Path, force: bool) -> dict[str, Any]:
     require_intact(history)
     if broken := auditor.audit(paths).broken:
         raise Refused(*broken)
+    if unreadable := auditor.audit(paths).unreadable:
+        raise Unreadable(*unreadable)
     members: dict[str, Path | bytes] = {}
-    related = set()
-    for study, audit in auditor.done.items():
-        members |= _whole(each := History(StudyPaths(paths.root, study)), audit.results)
-        related |= {*audit.siblings, *each.exposed_by()}
-    for study in related - auditor.done.keys():
-        if (other := StudyPaths(paths.root, study)).frozen.exists():
-            members |= _frozen(History(other))
-        else:
-            related.remove(study)
+    studies = set(auditor.done)
+    for audit in auditor.done.values():
+        for other in audit.related:
+            members |= _frozen(other)
+            studies.add(other.paths.frozen.stem)
+    # The study itself comes last: those that it builds on may quote its manifests otherwise.
+    for study, audit in reversed(auditor.done.items()):
+        members |= _whole(History(StudyPaths(paths.root, study)), audit.results)
     members |= {
         INDEX: pretty({"kind": "bundle", "format": 1, "study": paths.study}),
         "README.txt": _README.encode(),
-        ".gitattributes": GITATTRIBUTES.encode(),
+        ".gitattributes": b"* -text\n",
     }
     _require_nothing_private(paths.root, members)
-    make_folder((target := output_path(paths.root, file)).parent)
-    write_archive(target, members)
-    done = {"file": str(file), "files": len(members), "digest": digest_file(target)}
-    return done | {"studies": sorted(related | auditor.done.keys()), "head": history.ledger.head}
+    with output_file(paths.root, file, force) as target:
+        write_archive(target, members)
+        digest = digest_file(target)
+    done = {"file": str(file), "files": len(members), "digest": digest}
+    return done | {"studies": sorted(studies), "head": history.ledger.head}
 
 
 def _frozen(history: History) -> dict[str, Path | bytes]:
@@ -64,7 +66,8 @@ def _whole(history: History, results: dict[str, Any]) -> dict[str, Path | bytes]
     paths = history.paths
     members = _frozen(history) | {paths.name(file): file for file in history.committed()}
     members |= {Path(n).as_posix(): pretty(s.content) for n, s in history.lock.sources.items()}
-    members |= {Path(name).as_posix(): inside(paths.root, name) for name in history.lock.files}
+    for name, digest in history.lock.files.items():
+        members[Path(name).as_posix()] = _pinned(inside(paths.root, name), digest)
     for name in (*map(paths.name, history.withheld()), *history.lock.withheld):
         del members[name]
     if results:
@@ -73,17 +76,20 @@ def _whole(history: History, results: dict[str, Any]) -> dict[str, Path | bytes]
     return members
 
 
+def _pinned(path: Path, digest: str) -> Path | bytes:
+    """A pinned file, with its own line ends if Git has converted them."""
+    if not path.is_file() or digest_file(path) == digest:
+        return path
+    return as_hashed(path, digest) or path
+
+
 def _require_nothing_private(root: Path, members: dict[str, Path | bytes]) -> None:
-    """The harness writes no such thing, but a user's own text may hold one."""
-    folders = [str(folder / "_")[:-1] for folder in (root, Path.home()) if len(folder.parts) > 1]
-    spellings = [re.escape(folder.replace("\\", "\\\\")) for folder in folders]
-    private = re.compile("|".join([r"\bhf_[A-Za-z0-9]{30,}", *spellings]).encode())
+    """`check` refuses such text, but a study may have been frozen in another folder."""
     for name, source in sorted(members.items()):
-        if name.endswith((".json", ".jsonl", ".csv", ".py")) and private.search(
-            source if isinstance(source, bytes) else source.read_bytes()
-        ):
+        if not name.endswith(TEXT_FILES):
+            continue
+        if is_private(root, source if isinstance(source, bytes) else source.read_bytes()):
             raise InvalidInput(
-                f"{name}: holds an access token or one of your folders' paths, and a bundle "
-                "carries neither. A pinned file can be amended, but frozen text cannot be taken "
+                f"{name}: {PRIVATE}. A pinned file can be amended, but frozen text cannot be taken "
                 "back: if that may be seen, share the workspace itself"
             )

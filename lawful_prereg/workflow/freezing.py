@@ -1,14 +1,16 @@
 """`check`, `freeze`, `amend` and `diff`."""
 
-from lawful_prereg.audit.exposure import exposure, neighbours
+from lawful_prereg.audit.exposure import exposure, unknown_exposure
+from lawful_prereg.audit.neighbours import neighbours
 from lawful_prereg.audit.recordings import inputs_of
-from lawful_prereg.endpoints.outputs import clear_analysis
+from lawful_prereg.checks.sharing import PRIVATE, is_private
+from lawful_prereg.endpoints.outputs import replace_analysis
 from lawful_prereg.errors import InvalidInput, Refused
 from lawful_prereg.plan.build import Plan, build_plan
 from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import StudyPaths, files_under
 from lawful_prereg.seal.pins import draft_changes, lock_changes
-from lawful_prereg.seal.writer import commit_amendment, commit_freeze
+from lawful_prereg.seal.writer import commit_amendment, commit_freeze, writing
 from lawful_prereg.text import Json
 from lawful_prereg.workflow.environment import environment
 from lawful_prereg.workflow.folders import protect_line_ends
@@ -31,7 +33,7 @@ def freeze(paths: StudyPaths) -> Json:
         return {"study": paths.study, "already": True, "head": history.ledger.head} | done
     plan = build_plan(paths)
     described = _describe(paths, plan)
-    protect_line_ends(paths.root)
+    protect_line_ends(paths.root, plan.lock)
     lock, head = commit_freeze(paths, plan.lock, environment(model=bool(plan.lock.models)))
     return described | {"already": False, "version": 1, "lock": lock, "head": head}
 
@@ -39,6 +41,8 @@ def freeze(paths: StudyPaths) -> Json:
 def amend(paths: StudyPaths, reason: str) -> Json:
     if not reason.strip():
         raise InvalidInput("an amendment needs a reason")
+    if is_private(paths.root, reason.encode(errors="replace")):
+        raise InvalidInput(f"the reason {PRIVATE}; reword it")
     history = History(paths)
     if broken := list(history.altered()):
         raise Refused(*broken)
@@ -46,8 +50,12 @@ def amend(paths: StudyPaths, reason: str) -> Json:
     if not (changes := lock_changes(history.lock, plan.lock)):
         raise InvalidInput(f"{paths.study} is as it was frozen; edit the draft first")
     existing, described = history.state, _describe(paths, plan)
-    lock, head = commit_amendment(history, plan.lock, environment(), reason, changes)
-    clear_analysis(history)  # It does not report this amendment, so it would fail an audit.
+    protect_line_ends(paths.root, plan.lock)
+    with writing(history):
+        replace_analysis(
+            history, {}
+        )  # It does not report this amendment, so it would fail an audit.
+        lock, head = commit_amendment(history, plan.lock, environment(), reason, changes)
     return described | {
         "version": plan.lock.version,
         "lock": lock,
@@ -72,7 +80,8 @@ def diff(paths: StudyPaths, version: int | None) -> Json:
 
 def _describe(paths: StudyPaths, plan: Plan) -> Json:
     lock, notes = plan.lock, plan.notes + plan.lock.notes
-    others = neighbours(paths, lock)
+    others, damaged = neighbours(paths, lock)
+    notes += unknown_exposure(lock, damaged)
     for name, table in lock.tables.items():
         if table.use == "test" and (found := exposure(lock, name, others)).seen:
             notes.append(

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from lawful_prereg.errors import InvalidInput, RunFailed
 from lawful_prereg.seal import proofs
 from lawful_prereg.seal.canonical import digest_bytes
-from lawful_prereg.seal.gate import pass_gate
+from lawful_prereg.seal.gate import verified_history
 from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import StudyPaths, write_whole
 from lawful_prereg.seal.writer import writing
@@ -18,7 +18,7 @@ _MOST_REPLY_BYTES = 1 << 20
 
 
 def sign(paths: StudyPaths, key: Path) -> dict[str, Any]:
-    history = pass_gate(paths, None).history
+    history = verified_history(paths)
     signature = proofs.sign(history.last_result.digest, key.expanduser().resolve())
     return _commit(history, "signature", "sig", signature)
 
@@ -27,7 +27,7 @@ def timestamp(paths: StudyPaths, authority: str) -> dict[str, Any]:
     """The authority is sent one digest, and nothing else."""
     if not authority.startswith(("https://", "http://")):
         raise InvalidInput("authority: give the http or https address of an RFC 3161 service")
-    history = pass_gate(paths, None).history
+    history = verified_history(paths)
     subject, kind = history.last_result.digest, {"Content-Type": "application/timestamp-query"}
     try:
         request = urllib.request.Request(authority, proofs.timestamp_query(subject), kind)

@@ -11,7 +11,7 @@ from lawful_prereg.engine.runner import TOLERANCE, Engine, choose_device
 from lawful_prereg.errors import InvalidInput, Refused, show
 from lawful_prereg.measure.pinned_code import running_pinned_code
 from lawful_prereg.plan.folders import local_folder, locate
-from lawful_prereg.seal.gate import pass_gate, require_frozen_model
+from lawful_prereg.seal.gate import require_frozen_model, verified_history
 from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import StudyPaths
 from lawful_prereg.seal.pins import pinned_file_changes
@@ -33,7 +33,7 @@ def replay(
 ) -> dict[str, Any]:
     if rows < 1:
         raise InvalidInput("rows: give 1 or more")
-    history = pass_gate(paths, None).history
+    history = verified_history(paths)
     require_intact(history)
     code = sorted({name for lock in history.locks for name in lock.files if name.endswith(".py")})
     tables = [table for lock in history.locks for table in lock.tables.values()]

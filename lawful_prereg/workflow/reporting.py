@@ -7,9 +7,8 @@ from lawful_prereg.audit.outside import Trust
 from lawful_prereg.audit.study import Auditor
 from lawful_prereg.endpoints import outputs
 from lawful_prereg.endpoints.analysis import require_intact
-from lawful_prereg.errors import InvalidInput, Refused
+from lawful_prereg.errors import InvalidInput, Refused, Unreadable
 from lawful_prereg.report.page import build_report
-from lawful_prereg.seal.canonical import MAX_LOCK_BYTES, read_json
 from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import StudyPaths, write_whole
 from lawful_prereg.seal.writer import exclusive
@@ -35,14 +34,14 @@ def _write(paths: StudyPaths, folder: Path) -> dict[str, Any]:
     require_intact(history)
     if (audit := Auditor(Trust()).audit(paths)).broken:
         raise Refused(*audit.broken)
-    stored, results, files = paths.analysis / outputs.RESULTS, audit.results, {}
-    if stored.exists():  # The audit has just compared it with the records.
-        results = read_json(stored, paths.name(stored), MAX_LOCK_BYTES)
-    elif folder == paths.analysis:
-        files = outputs.analysis_files(results)
+    if audit.unreadable:
+        raise Unreadable(*audit.unreadable)
+    results, stored = audit.results, paths.analysis / outputs.RESULTS
+    if folder == paths.analysis and not stored.exists():
+        outputs.replace_analysis(history, outputs.analysis_files(results))
     about_files = (*outputs.unchecked_report(paths), "no analysis is stored")
     audit.notes = [note for note in audit.notes if not note.startswith(about_files)]
-    files |= build_report(history, results, audit.dump())
+    files = build_report(history, results, audit.dump())
     outputs.clear_report(folder)
     for name, data in files.items():
         write_whole(folder / name, data)

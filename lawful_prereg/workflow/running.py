@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
-from lawful_prereg.audit.exposure import exposure, neighbours
-from lawful_prereg.errors import Refused, RunFailed
+from lawful_prereg.audit.exposure import exposure, unknown_exposure
+from lawful_prereg.audit.neighbours import neighbours
+from lawful_prereg.errors import Refused, RunFailed, Unreadable
 from lawful_prereg.measure.pinned_code import running_pinned_code
 from lawful_prereg.plan.folders import locate
 from lawful_prereg.seal.gate import Frozen, pass_gate
@@ -112,7 +113,9 @@ def _execute(
     progress = progress or (lambda *_: None)
     for name in due:
         progress(name, Records(history, name).stored_rows(), lock.tables[name].rows)
-    others = neighbours(history.paths, lock)
+    others, damaged = neighbours(history.paths, lock)
+    if unknown := unknown_exposure(lock, damaged):
+        raise Unreadable(*unknown)
     history.commit(
         Start(
             version=lock.version,

@@ -8,9 +8,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from lawful_prereg.errors import InvalidInput, Refused, hint
-from lawful_prereg.seal.canonical import MAX_LOCK_BYTES, digest_file, read_text
-from lawful_prereg.seal.layout import StudyPaths, all_studies, files_under, inside
+from lawful_prereg.errors import InvalidInput, Refused, Unreadable, hint
+from lawful_prereg.seal.canonical import MAX_LOCK_BYTES, has_digest, read_text
+from lawful_prereg.seal.layout import StudyPaths, all_studies, files_under, inside, misnamed_drafts
 from lawful_prereg.seal.ledger import Ledger
 from lawful_prereg.seal.sources import source_content
 from lawful_prereg.spec import ledger as events
@@ -41,6 +41,8 @@ def status(paths: StudyPaths) -> dict[str, Any]:
         ledger = Ledger.read(paths.ledger, study, paths.name(paths.ledger))
     except Refused as error:
         return stands("broken", f"audit {study}", problems=error.problems)
+    except Unreadable as error:
+        return stands("unreadable", f"audit {study}", problems=error.problems)
     bodies = [entry.body for entry in ledger.entries]
     version = sum(isinstance(body, events.Locking) for body in bodies)
     known |= {"version": version, "head": ledger.head}
@@ -58,8 +60,11 @@ def status(paths: StudyPaths) -> dict[str, Any]:
     except _UNREADABLE:
         problem = f"{paths.name(paths.lock(version))}: cannot be read"
         return stands("broken", f"audit {study}", problems=[problem])
-    if _edited(paths, lock):
+    moved_on = _sources_edited(paths, lock)
+    if _files_edited(paths, lock) or (moved_on and due):
         return stands("edited since the freeze", f"diff {study}")
+    if moved_on:
+        known["problems"] = [f"its draft has moved on; `lawful diff {study}` shows how"]
     if due:
         begun = any(getattr(body, "chunk", None) is not None for body in bodies)
         command = f"attach {study} {due[0]} FILE" if attached else f"run {study}"
@@ -80,18 +85,30 @@ def status(paths: StudyPaths) -> dict[str, Any]:
     return stands("sealed", f"analyze {study}")
 
 
-def _edited(paths: StudyPaths, lock: dict[str, Any]) -> bool:
+def _sources_edited(paths: StudyPaths, lock: dict[str, Any]) -> bool:
+    try:
+        quoted = lock["sources"].items()
+        return any(source_content(paths, name) != source["content"] for name, source in quoted)
+    except _UNREADABLE:
+        return True
+
+
+def _files_edited(paths: StudyPaths, lock: dict[str, Any]) -> bool:
     try:
         own = {name: d for name, d in lock["files"].items() if not name.startswith("records/")}
-        return any(
-            source_content(paths, name) != source["content"]
-            for name, source in lock["sources"].items()
-        ) or any(digest_file(inside(paths.root, name)) != digest for name, digest in own.items())
+        return not all(has_digest(inside(paths.root, name), d) for name, d in own.items())
     except _UNREADABLE:
         return True
 
 
 def workspace_status(root: Path, study: str | None) -> dict[str, Any]:
     """The state of one study, or of each."""
-    studies = [study] if study else all_studies(root)
-    return {"studies": [status(StudyPaths(root, name)) for name in studies]}
+    if study:
+        return {"studies": [status(StudyPaths(root, study))]}
+    studies = [status(StudyPaths(root, name)) for name in all_studies(root)]
+    return {"studies": studies + [_misnamed(file) for file in misnamed_drafts(root)]}
+
+
+def _misnamed(file: str) -> dict[str, Any]:
+    problem = f"rename protocols/{file}: a draft is NAME.json, of letters, digits, '-' and '_'"
+    return {"study": file, "state": "misnamed", "next": "lawful status", "problems": [problem]}

@@ -5,6 +5,7 @@ from typing import Any
 
 import polars as pl
 
+from lawful_prereg.checks.sharing import PRIVATE, is_private
 from lawful_prereg.endpoints import derived
 from lawful_prereg.errors import InvalidInput, Problems, Refused
 from lawful_prereg.seal.canonical import digest_file
@@ -33,6 +34,9 @@ def attach(paths: StudyPaths, measurement: str, file: Path) -> dict[str, Any]:
         else:
             values = match_to_plan(read_rows(file, table.keys + table.values), table)
     problems.raise_any()
+    texts = [cell for column in values.values() for cell in column if isinstance(cell, str)]
+    if is_private(paths.root, "\n".join(texts).encode()):
+        raise InvalidInput(f"{file.name}: {PRIVATE}; take it out, since a table is attached once")
     with writing(history):
         records.attach(values, digest_file(file), environment(), salt)
     done = {"study": paths.study, "measurement": measurement, "rows": table.rows}

@@ -33,9 +33,10 @@ def test_it_names_no_folder_of_the_author(bundle, finished, model):
         assert model.parents[1].name.encode() not in data
 
 
-def test_a_token_in_frozen_text_is_not_bundled(finished, tmp_path):
-    edit_json(finished.root / "protocols/s.json", lambda p: p.update(title="hf_" + "x" * 34))
+def test_frozen_text_that_names_the_bundlers_home_is_not_bundled(finished, tmp_path, monkeypatch):
+    edit_json(finished.root / "protocols/s.json", lambda p: p.update(title="In /people/ada/x"))
     finished.amend("s", "A slip.")
+    monkeypatch.setenv("HOME", "/people/ada")
     assert lawful(finished, "bundle", "s", tmp_path / "s.zip").exit_code == 2
     assert not (tmp_path / "s.zip").exists()
 

@@ -11,6 +11,7 @@ from studies import (
     read_json,
     snapshot,
     steering_study,
+    write_json,
 )
 
 from lawful_prereg import Workspace
@@ -18,9 +19,12 @@ from lawful_prereg.seal.canonical import digest_json
 
 LOCK, LEDGER = "protocols/s.frozen/0001.lock.json", "protocols/s.frozen/ledger.jsonl"
 PART, RESULTS = "records/s/steering/0001/part-000000.parquet", "analysis/s/results.json"
-FILES = [
+DRAFT = [
     "protocols/s.json",
     *(f"manifests/s.{kind}.json" for kind in ("prompts", "layers", "directions", "endpoints")),
+]
+FILES = [
+    *DRAFT,
     "manifests/given.safetensors",
     LOCK,
     LEDGER,
@@ -79,15 +83,24 @@ def test_a_clean_study_passes_and_is_left_alone(finished):
     assert snapshot(finished.root) == before
 
 
+def as_a_bundle(workspace):
+    """An author may edit the draft for another study, but nobody may edit a bundle's copy of it."""
+    write_json(workspace.root / "bundle.json", {"kind": "bundle", "format": 1, "study": "s"})
+
+
 @pytest.mark.parametrize("harm", [change, truncate, empty, remove, append, replace_by_folder])
 @pytest.mark.parametrize("file", FILES)
 def test_harm_to_any_file(finished, file, harm):
+    if file in DRAFT:
+        as_a_bundle(finished)
     harm(finished.root / file)
     assert_caught(finished, file)
 
 
 @pytest.mark.parametrize(("one", "other"), list(zip(FILES, FILES[1:] + FILES[:1], strict=True)))
 def test_swapped_files(finished, one, other):
+    if {one, other} <= {*DRAFT}:
+        as_a_bundle(finished)
     paths = finished.root / one, finished.root / other
     for path, data in zip(paths, [p.read_bytes() for p in reversed(paths)], strict=True):
         path.write_bytes(data)
@@ -157,6 +170,12 @@ def test_files_from_another_study(finished, other, file):
             estimate=r["endpoints"]["mass"]["estimate"] * 1.0001
         ),
         lambda r: r["endpoints"].pop("mass"),
+        lambda r: r["endpoints"]["ranked"].pop("p"),
+        lambda r: r["endpoints"]["ranked"].update(evidence="post hoc"),
+        lambda r: r["endpoints"].update(notes=r["endpoints"]["ranked"]),
+        lambda r: r["endpoints"]["mass"]["unit_values"]["value"].reverse(),
+        lambda r: r.pop("waivers"),
+        lambda r: r.update(replicated=True),
     ],
 )
 def test_edited_results(finished, edit):

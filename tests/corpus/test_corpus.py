@@ -1,12 +1,10 @@
 """Studies that an earlier release stored keep their numbers, verdicts, labels and rows."""
 
-import shutil
 from pathlib import Path
 
 import pytest
 from studies import edit_json, lawful, read_json
 
-from lawful_prereg import Workspace
 from lawful_prereg.seal.canonical import digest_file, digest_json
 
 CORPUS = Path(__file__).with_name("format-1")
@@ -21,11 +19,6 @@ STANDING = {
     "rated": ("descriptive", False, "provenance unverified"),
     "resumed": ("fail", True, "prospective"),
 }
-
-
-@pytest.fixture
-def stored(tmp_path):
-    return Workspace(shutil.copytree(CORPUS / "workspace", tmp_path / "stored"))
 
 
 def standing(results):

@@ -56,12 +56,10 @@ def test_a_function_that_exits_is_a_failure(workspace):
 
 def test_a_token_in_pinned_code_stays_out_of_a_bundle(workspace, tmp_path):
     measurement = coded(workspace, "m", f"TOKEN = 'hf_{'x' * 34}'\n{ONES}")
-    finish(workspace, write_study(workspace, "s", [measurement], {}))
     with pytest.raises(InvalidInput, match=r"code/m\.py: holds an access token"):
-        workspace.bundle("s", tmp_path / "s.zip")
+        workspace.check(write_study(workspace, "s", [measurement], {}))
     coded(workspace, "m", ONES)
-    workspace.amend("s", "Remove the token.")
-    workspace.run("s")
+    finish(workspace, "s")
     assert workspace.bundle("s", tmp_path / "s.zip")["files"]
 
 

@@ -1,0 +1,112 @@
+"""The other studies of a workspace that are on the same model.
+
+One study's trouble must touch only those that depend on it. So a renamed study is read under the
+name in its ledger, a copy is left out, and a damaged one is judged by whatever locks can be read.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from lawful_prereg.audit.recordings import network_of
+from lawful_prereg.errors import LawfulError
+from lawful_prereg.seal.history import History, read_unverified_lock
+from lawful_prereg.seal.layout import StudyPaths, files_under, frozen_studies
+from lawful_prereg.seal.ledger import study_named_in
+from lawful_prereg.spec import ledger
+from lawful_prereg.spec.lock import Lock, PinnedModel
+
+Model = PinnedModel | str
+"""A language model, or the digest of a PyTorch network's weights."""
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    """Another study, as it stood when its ledger had `length` entries."""
+
+    study: str
+    history: History
+    length: int
+
+    @property
+    def head(self) -> str:
+        return self.history.ledger.entries[self.length - 1].digest
+
+    def tables(self, model: Model, started: bool) -> Iterator[tuple[Lock, str]]:
+        """Its measurements on a model: those that were started, or all that were frozen."""
+        for entry in self.history.ledger.entries[: self.length]:
+            if isinstance(entry.body, ledger.Start if started else ledger.Locking):
+                lock = self.history.locks[entry.body.version - 1]
+                names = getattr(entry.body, "exposure", lock.tables)
+                yield from ((lock, name) for name in names if _runs_on(lock, name, model))
+
+
+@dataclass(frozen=True)
+class Damaged:
+    """Another study, whose ledger cannot be verified."""
+
+    study: str
+    locks: list[Lock]
+    """Those that can be read."""
+    problems: list[str]
+
+    def tables(self, model: Model, started: bool) -> Iterator[tuple[Lock, str]]:
+        """Its measurements on a model. Any of them may have been started."""
+        for lock in self.locks:
+            yield from ((lock, name) for name in lock.tables if _runs_on(lock, name, model))
+
+
+def same_model(one: PinnedModel, other: PinnedModel) -> bool:
+    from_hub = one.commit is not None and other.commit is not None
+    return one.weights == other.weights or (from_hub and one.id.lower() == other.id.lower())
+
+
+def _runs_on(lock: Lock, table: str, model: Model) -> bool:
+    if isinstance(model, str):
+        return network_of(lock) == model
+    key = lock.tables[table].model
+    return key is not None and same_model(lock.models[key], model)
+
+
+def neighbours(paths: StudyPaths, lock: Lock) -> tuple[list[Neighbour], list[Damaged]]:
+    """The other frozen studies on this lock's models, and the damaged ones that may be on them."""
+    network = network_of(lock)
+    models: list[Model] = [network] if network else [*lock.models.values()]
+
+    def on_a_model(other: Neighbour | Damaged) -> bool:
+        return any(any(other.tables(model, started=False)) for model in models)
+
+    found: list[Neighbour] = []
+    damaged: list[Damaged] = []
+    for folder in frozen_studies(paths.root) if models else []:
+        if folder == paths.study:
+            continue
+        other = _read(StudyPaths(paths.root, folder))
+        if isinstance(other, Neighbour):
+            if on_a_model(other):
+                found.append(other)
+        elif other and (not other.locks or on_a_model(other)):
+            damaged.append(other)
+    return [other for other in found if not _is_copy(other, found, paths)], damaged
+
+
+def _read(paths: StudyPaths) -> Neighbour | Damaged | None:
+    """The study in a folder, whatever its name; None if the folder is empty."""
+    try:
+        name = study_named_in(paths.ledger) or paths.study
+        history = History(StudyPaths(paths.root, name, folder=paths.study))
+    except LawfulError as error:
+        if not (files := files_under(paths.frozen)):
+            return None
+        locks = (read_unverified_lock(path) for path in files if path.name.endswith(".lock.json"))
+        return Damaged(paths.study, [lock for lock in locks if lock], error.problems)
+    return Neighbour(paths.study, history, len(history.ledger.entries))
+
+
+def _is_copy(other: Neighbour, everyone: list[Neighbour], own: StudyPaths) -> bool:
+    """Whether it lies under another name, and its original holds all of its entries."""
+    name = other.history.paths.study
+    if name == other.study:
+        return False
+    if name == own.study:
+        return own.ledger.exists() and History(own).ledger.find(other.head) is not None
+    return any(each.study == name and each.history.ledger.find(other.head) for each in everyone)

@@ -42,7 +42,8 @@ def plan(spec: Patch, planning: Planning) -> Table:
     donors = shapes.prompt_axis([pair.sources[0].prompt for pair in pairs], "donor")
     own = spot_axis(planning, spots, rule=[pair.rule for pair in pairs], **donors.keys)
     axes = [Axis(keys=own.keys, labels=own.labels | donors.labels), *inner]
-    values = score.VALUES | steer.VALUES | {"clean_margin": score.VALUES["margin"]}
+    clean = "clean_logp_positive" if answers.alone else "clean_margin"
+    values = answers.columns(score.VALUES) | steer.VALUES | {clean: score.VALUES["margin"]}
     table = shapes.computed_table(planning, axes, values, use=use, answers=answers.texts)
     forced = dict(zip((prompt.item.id for prompt in prompts), answers.forced, strict=True))
     costs = [len(s.prompt.ids) - s.span.start + forced[s.prompt.item.id] for s in spots]
@@ -158,4 +159,4 @@ class Job(score.Job):
 
     def values(self, engine: Engine, rows: Sequence[int]) -> Arrays:
         patched, clean = steer.edited_values(self, engine, rows, self._edits(rows), clean=True)
-        return patched | {"clean_margin": clean["margin"]}
+        return patched | self.planned({f"clean_{name}": column for name, column in clean.items()})

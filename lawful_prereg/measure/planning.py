@@ -65,7 +65,13 @@ class Planning(Protocol):
     def heads(self, sites: Sequence[str], heads: list[int] | None) -> list[int]:
         """The query heads meant, if `head` is among the sites, all of which the model must have."""
 
-    def answer_ids(self, prompts: list[Prompt], answers: list[Answers]) -> list[AnswerIds]: ...
+    def answer_ids(
+        self, measurement: str, prompts: list[Prompt], answers: list[Answers]
+    ) -> list[AnswerIds]:
+        """The tokens of each prompt's answers. Doubtful ones are flagged for the measurement."""
+
+    def spell(self, ids: Sequence[int]) -> str:
+        """The text of some tokens."""
 
     def positions(self, prompts: list[Prompt], position: Position) -> list[range]: ...
 

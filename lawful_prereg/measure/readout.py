@@ -124,13 +124,14 @@ class Job(score.Job):
             ]
             rest[row, :count] = rests[question]
         starts, wholes = self.by_side(rows, first), self.by_side(rows, first + rest)
-        return {
+        values = {
             "logit_positive": starts[0],
             "logit_negative": starts[1],
             "score_positive": wholes[0],
             "score_negative": wholes[1],
             "margin": wholes[0] - wholes[1],
         }
+        return self.planned(values)
 
     def discrete_gaps(
         self, engine: Engine, rows: Sequence[int], claimed: Arrays, found: Arrays

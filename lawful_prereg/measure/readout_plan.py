@@ -55,7 +55,7 @@ def plan(spec: Readout, planning: Planning) -> Table:
     return computed_table(
         planning,
         axes,
-        VALUES[spec.read],
+        answers.columns(VALUES[spec.read]) if answers else VALUES[spec.read],
         use=use,
         chunks=whole_prompt_chunks(by_prompt, states * ranks, states),
         cost=distinct_prefixes(prompts) + (0 if answers else distinct * states // 5),

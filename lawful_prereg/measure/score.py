@@ -1,4 +1,4 @@
-"""`score`: two answers' log probabilities after each prompt. Key: prompt."""
+"""`score`: the answers' log probabilities after each prompt. Key: prompt."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -32,6 +32,8 @@ VALUES: dict[str, measurements.ColumnType] = {
     "top_is_answer": "boolean",
 }
 
+_NEED_NEGATIVE = {"logp_negative", "logit_negative", "score_negative", "margin"}
+
 
 class AnswerPlan:
     """Some prompts' answers, as tokens."""
@@ -45,16 +47,41 @@ class AnswerPlan:
             raise InvalidInput(
                 f"answers: give them here, or on every prompt ({show(lacking)} has none)"
             )
-        self.ids = planning.answer_ids(prompts, answers)
+        alone = [p for p, pair in zip(prompts, answers, strict=True) if pair.negative is None]
+        if 0 < len(alone) < len(prompts):
+            raise InvalidInput(
+                "answers: give a negative answer on every prompt or on none "
+                f"({show(alone[0].item.id)} has none)"
+            )
+        self.alone = bool(alone)
+        """Whether there are positive answers only."""
+        found = planning.answer_ids(spec.id, prompts, answers)
+        self.ids = [[_disjoint(side) for side in pair] for pair in found]
         self.forced = [sum(len(t) - 1 for side in pair for t in side) for pair in self.ids]
         """For each prompt, the answer tokens that must be fed to the model."""
-        self.texts = sorted({text for pair in answers for side in pair.sides for text in side})
+        given = (answer for pair in answers for side in pair.sides for answer in side)
+        self.texts = sorted({a if isinstance(a, str) else planning.spell(a.ids) for a in given})
         self.job = {
             "answers": {
                 prompt.item.id: [list(map(pack, side)) for side in pair]
                 for prompt, pair in zip(prompts, self.ids, strict=True)
             }
         }
+
+    def columns(
+        self, values: dict[str, measurements.ColumnType]
+    ) -> dict[str, measurements.ColumnType]:
+        """Those of a measurement's value columns that these answers can give."""
+        return {n: kind for n, kind in values.items() if not (self.alone and n in _NEED_NEGATIVE)}
+
+
+def _disjoint(answers: list[list[int]]) -> list[list[int]]:
+    """Answers whose probabilities add up to that of the set. The probability of "Paris" already
+    holds that of "Paris, France", which must not be counted again."""
+    if len(answers) < 2:
+        return answers
+    distinct = dict.fromkeys(map(tuple, answers))
+    return [list(ids) for ids in distinct if not any(ids[:n] in distinct for n in range(len(ids)))]
 
 
 def plan(spec: measurements.Score, planning: Planning) -> Table:
@@ -63,7 +90,7 @@ def plan(spec: measurements.Score, planning: Planning) -> Table:
     return computed_table(
         planning,
         [prompt_axis(prompts)],
-        VALUES,
+        answers.columns(VALUES),
         use=use,
         chunks=cut_chunks(prompts, 1, [1 + tokens for tokens in answers.forced]),
         cost=distinct_prefixes(prompts) + sum(answers.forced),
@@ -104,7 +131,7 @@ class Job(BaseJob):
     ) -> Arrays:
         positive, negative = self.by_side(rows, answered.logp)
         tops = zip(questions, answered.top.tolist(), strict=True)
-        return {
+        values = {
             "logp_positive": positive,
             "logp_negative": negative,
             "margin": positive - negative,
@@ -112,6 +139,11 @@ class Job(BaseJob):
             "top_token": answered.top,
             "top_is_answer": np.array([_begins(question, top) for question, top in tops]),
         }
+        return self.planned(values)
+
+    def planned(self, values: Arrays) -> Arrays:
+        """Those of the values that the table has columns for."""
+        return {name: column for name, column in values.items() if name in self.table.columns}
 
     def discrete_gaps(
         self, engine: Engine, rows: Sequence[int], claimed: Arrays, found: Arrays

@@ -44,7 +44,8 @@ def plan(spec: Steer, planning: Planning) -> Table:
         for prompt, span, forced in zip(prompts, steering.spans, answers.forced, strict=True)
     ]
     axes = [prompt_axis(prompts), *steering.axes]
-    table = computed_table(planning, axes, score.VALUES | VALUES, use=use, **steering.fields)
+    values = answers.columns(score.VALUES) | VALUES
+    table = computed_table(planning, axes, values, use=use, **steering.fields)
     return table.model_copy(
         update={
             "chunks": cut_chunks(prompts, steering.edits, costs),

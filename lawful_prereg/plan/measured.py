@@ -1,9 +1,10 @@
 """The part of a lock that the records depend on: models, prompts, layers, directions and tables."""
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
-from lawful_prereg.errors import InvalidInput, Problems
+from lawful_prereg.errors import InvalidInput, Problems, show
 from lawful_prereg.measure import kind_module
 from lawful_prereg.plan.draft import Draft
 from lawful_prereg.plan.earlier import Earlier
@@ -31,7 +32,7 @@ class Measured:
     """Those `FIELDS` of the lock, with a table for each measurement that could be planned."""
     findings: list[Finding]
     """Of the input checks, before any waiver."""
-    shown: dict[str, Any] = field(default_factory=lambda: {"tokens": {}})
+    shown: dict[str, Any] = field(default_factory=lambda: {"tokens": {}, "examples": {}})
     """What `check` reports of the inputs, beside the lock."""
 
 
@@ -48,9 +49,9 @@ def resolve_measured(draft: Draft, previous: Lock | None, problems: Problems) ->
     measured: dict[str, Any] = {"layers": {}, "models": {}, "tables": {}}
     recipes: dict[str, Any] = {}
     tokens: dict[str, Any] = {}
-    findings: list[Finding] = []
+    planners: dict[str, Planner] = {}
     for model in sorted(protocol.models) or [MODEL]:
-        planner = Planner(_as_overridden(draft, model), earlier)
+        planner = planners[model] = Planner(_as_overridden(draft, model), earlier)
         if any(map(_needs_model, protocol.measurements)):
             with problems.at():
                 measured["models"][model] = planner.pinned = _pin_model(planner, model, previous)
@@ -80,8 +81,8 @@ def resolve_measured(draft: Draft, previous: Lock | None, problems: Problems) ->
             what + f" on {model}" * bool(protocol.models): v for what, v in planner.tokens.items()
         }
         recipes |= planner.recipes
-        findings += planner.findings
     _require_alike(measured["tables"], problems)
+    _require_same_spelling(planners, problems)
     for study, weights in earlier.models:
         if any(weights != model.weights for model in measured["models"].values()):
             problems.add(f"{place}: {study} was run on other weights, so its results do not apply")
@@ -96,7 +97,33 @@ def resolve_measured(draft: Draft, previous: Lock | None, problems: Problems) ->
         "synonyms": planner.synonyms,
         "links": earlier.links,
     }
-    return Measured(measured, findings, {"tokens": tokens})
+    examples = {
+        name: planners[name].example() for name in measured["models"] if planners[name].prompts
+    }
+    return Measured(measured, _findings(planners), {"tokens": tokens, "examples": examples})
+
+
+def _findings(planners: dict[str, Planner]) -> list[Finding]:
+    """Those of all models. A chat variable has its use if any one model's template reads it."""
+    found = [finding for planner in planners.values() for finding in planner.findings]
+    unread = Counter(finding.subject for finding in found if finding.check == "unread_variable")
+    return [
+        finding
+        for finding in dict.fromkeys(found)
+        if finding.check != "unread_variable" or unread[finding.subject] == len(planners)
+    ]
+
+
+def _require_same_spelling(planners: dict[str, Planner], problems: Problems) -> None:
+    """Answers that are given as token ids must be the same text for every model."""
+    first: dict[str, str] = {}
+    for model, planner in planners.items():
+        for answer, text in planner.given_ids.items():
+            if first.setdefault(answer, text) != text:
+                problems.add(
+                    f"the answer {answer} is {show(text)} on {model} and {show(first[answer])} on "
+                    "another model; give it as text"
+                )
 
 
 def _needs_model(spec: Measurement) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import polars as pl
 
@@ -14,7 +14,9 @@ from lawful_prereg.measure.planning import AnswerIds, Prompt, Record, describe_c
 from lawful_prereg.plan.corpus import choose_records
 from lawful_prereg.plan.draft import Draft
 from lawful_prereg.plan.earlier import Earlier
+from lawful_prereg.plan.encoder import Encoder, show_answer
 from lawful_prereg.plan.imports import local_files
+from lawful_prereg.plan.wording import answer_doubts
 from lawful_prereg.seal.layout import inside
 from lawful_prereg.spec.conditions import Match
 from lawful_prereg.spec.directions import Direction
@@ -24,17 +26,16 @@ from lawful_prereg.spec.lenses import FitLens
 from lawful_prereg.spec.lock import Axis, Design, Finding, PinnedLens, PinnedModel, Table, pack
 from lawful_prereg.spec.measurements import Marker, Position
 from lawful_prereg.spec.prompts import Answers, merged_synonyms
-from lawful_prereg.spec.protocol import Use
+from lawful_prereg.spec.protocol import LanguageModel, Use
 from lawful_prereg.store.frames import DTYPES
 
-if TYPE_CHECKING:
-    from lawful_prereg.plan.encoder import Encoder
+_LAST_TOKENS_SHOWN = 8
 
 
 class Planner:
     """What `measure.planning.Planning` promises. It keeps what was resolved, for the lock."""
 
-    encoder: "Encoder"
+    encoder: Encoder
     model: dict[str, Any]
     pinned: PinnedModel
 
@@ -51,11 +52,23 @@ class Planner:
         self.synonyms = merged_synonyms([manifest for manifest, _ in draft.prompts])
         self.tokens: dict[str, Any] = {}
         """What answers, concept words and markers became, for `check` to show."""
+        self.answered: tuple[Prompt, AnswerIds] | None = None
+        """The first prompt that was given answers, for `check` to show."""
+        self.given_ids: dict[str, str] = {}
+        """The answers that are given as token ids, and what they spell for this model."""
         self.findings: list[Finding] = []
+        self._doubted: set[tuple[InputCheck, str]] = set()
 
     def flag(self, check: InputCheck, subject: str, message: str) -> None:
         """Refuse an input that the author may yet mean. A waiver of `check` accepts it."""
         self.findings.append(Finding(check=check, subject=subject, message=message))
+
+    def _doubt(self, check: InputCheck, subject: str, message: str) -> None:
+        """Flag a subject's first case of text that may not be as meant. The studies of the first
+        release were frozen without these checks, and can be amended without them."""
+        if self.draft.defaults > 1 and (check, subject) not in self._doubted:
+            self._doubted.add((check, subject))
+            self.flag(check, subject, message)
 
     def pin(self, file: str) -> tuple[Path, str]:
         if not (path := inside(self.draft.paths.root, file)).is_file():
@@ -69,8 +82,13 @@ class Planner:
     def pin_rows(self, study: str, measurement: str) -> str:
         return self.earlier.rows(study, measurement)
 
-    def take_model(self, fields: dict[str, Any], encoder: "Encoder") -> None:
+    def take_model(self, fields: dict[str, Any], encoder: Encoder) -> None:
+        """Encode the prompts for this model, and find the cohorts."""
         self.model, self.encoder, problems = fields, encoder, Problems()
+        spec = self.protocol.models.get(fields["name"]) or self.protocol.model
+        assert isinstance(spec, LanguageModel)
+        model_type = fields["config"].get("model_type", "")
+        encoder.configure(spec.bos, model_type, self.draft.defaults, self._doubt)
         for manifest, items in self.draft.prompts:
             with problems.at():
                 self.prompts += encoder.prompts(items, manifest)
@@ -153,12 +171,35 @@ class Planner:
             )
         return heads or list(range(count)) if "head" in sites else []
 
-    def answer_ids(self, prompts: list[Prompt], answers: list[Answers]) -> list[AnswerIds]:
+    def answer_ids(
+        self, measurement: str, prompts: list[Prompt], answers: list[Answers]
+    ) -> list[AnswerIds]:
         found = self.encoder.answers(prompts, answers)
+        for check, message in answer_doubts(prompts, answers, lambda n: self.spell([n])):
+            self._doubt(check, measurement, message)
         for pair, sides in zip(answers, found, strict=True):
-            for text, ids in zip(sum(pair.sides, []), sum(sides, []), strict=True):
-                self.note(f"answer {show(text)}", ids)
+            for answer, ids in zip(sum(pair.sides, []), sum(sides, []), strict=True):
+                self.note(f"answer {show_answer(answer)}", ids)
+                if not isinstance(answer, str):
+                    self.given_ids[show_answer(answer)] = self.spell(ids)
+        self.answered = self.answered or (prompts[0], found[0])
         return found
+
+    def example(self) -> dict[str, Any]:
+        """One whole prompt as the model reads it, with its last tokens and its answers' tokens."""
+        prompt, (positive, negative) = self.answered or (self.prompts[0], [[], []])
+        before, after = prompt.ids[: prompt.start], prompt.ids[prompt.stop :]
+        return {
+            "prompt": prompt.item.id,
+            "text": self.spell(before) + prompt.text + self.spell(after),
+            "length": len(prompt.ids),
+            "last_tokens": self.pieces(list(prompt.ids[-_LAST_TOKENS_SHOWN:])),
+            "positive": [self.pieces(ids) for ids in positive],
+            "negative": [self.pieces(ids) for ids in negative],
+        }
+
+    def spell(self, ids: Sequence[int]) -> str:
+        return self.encoder.spell(ids)
 
     def pieces(self, ids: list[int]) -> list[str]:
         return self.encoder.pieces(ids)
@@ -214,7 +255,13 @@ class Planner:
         if position in ("all", "each"):
             return range(length)
         if position == "mean":
-            return range(prompt.start, prompt.stop)
+            # The first position is an attention sink, whose state can be a hundred times the
+            # others' whatever its token. Studies of the first release averaged it in.
+            first = max(prompt.start, 1) if self.draft.defaults > 1 else prompt.start
+            if first >= prompt.stop:
+                remedy = 'set "bos": true on the model' if prompt.text else "give it text"
+                raise InvalidInput(f"has no token to average after the first; {remedy}")
+            return range(first, prompt.stop)
         if isinstance(position, Marker):
             if named and position.marker not in prompt.item.markers:
                 raise InvalidInput(f"lacks the marker {show(position.marker)}, which others have")

@@ -2,4 +2,11 @@
 
 from typing import Literal
 
-InputCheck = Literal["unused_weights"]
+InputCheck = Literal[
+    "unused_weights",
+    "answer_spacing",
+    "list_as_text",
+    "trimmed_text",
+    "unready_to_answer",
+    "unread_variable",
+]

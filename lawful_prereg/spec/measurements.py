@@ -31,7 +31,7 @@ class OnPrompts(Spec):
 
 
 class Answered(OnPrompts):
-    """A measurement that scores two answers after each prompt."""
+    """A measurement that scores answers after each prompt."""
 
     answers: Answers | None = None
     """For the prompts that have none of their own."""

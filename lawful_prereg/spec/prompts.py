@@ -13,16 +13,29 @@ from lawful_prereg.spec.base import MAX_PROMPTS, File, Labels, Scalar, Spec, Tex
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
 
 
+class Tokens(Spec):
+    """An answer given as the model's token ids, in place of text."""
+
+    ids: list[Annotated[int, Field(ge=0)]] = Field(min_length=1)
+
+
+Answer = Text | Tokens
+Side = Answer | Annotated[list[Answer], Field(min_length=1)]
+
+
 class Answers(Spec):
     """Literal continuations of the prompt, spaces included."""
 
-    positive: Text | Annotated[list[Text], Field(min_length=1)]
-    negative: Text | Annotated[list[Text], Field(min_length=1)]
-    """A list is a set of answers, whose probabilities are summed."""
+    positive: Side
+    """A list is a set of answers, scored by the probability that any of them follows."""
+    negative: Side | None = None
+    """Without it, the positive answer is scored alone and there is no margin."""
 
     @property
-    def sides(self) -> list[list[str]]:
-        return [[s] if isinstance(s, str) else s for s in (self.positive, self.negative)]
+    def sides(self) -> list[list[Answer]]:
+        """The positive answers, and the negative ones, of which there may be none."""
+        sides = (self.positive, self.negative or [])
+        return [side if isinstance(side, list) else [side] for side in sides]
 
     def __hash__(self) -> int:
         return hash(str(self.sides))
@@ -38,16 +51,20 @@ class Rendering(Spec):
 
     render: Literal["plain", "chat"] = "plain"
     bos: bool | None = None
-    """Force or forbid a leading BOS token. By default the tokenizer or chat template decides."""
+    """Force or forbid a leading BOS token. By default the model's `bos` decides."""
     chat_date: str = Field(default="2025-01-01", pattern=r"^\d{4}-\d\d-\d\d$")
     """The date that a chat template sees in place of today's."""
     chat_variables: dict[Text, Scalar] = {}
     """Passed to the chat template, such as `enable_thinking`."""
+    prefill: str | None = None
+    """In a chat, how the assistant's reply begins. `""` starts where its answer would, after any
+    header or reasoning block of the template."""
 
 
 class Item(Spec):
     id: Text
-    text: Text | None = None
+    text: str | None = None
+    """Empty where the answers are whole sentences, which are then scored after the BOS alone."""
     messages: list[Message] | None = Field(default=None, min_length=1)
     labels: Labels = {}
     answers: Answers | None = None
@@ -60,6 +77,8 @@ class Item(Spec):
     @model_validator(mode="after")
     def _one_form(self) -> Self:
         exactly_one(self, "text", "messages")
+        if self.text == "" and not self.answers:
+            raise ValueError("text is empty; only an item whose answers are whole sentences may be")
         return self
 
     @property

@@ -39,6 +39,10 @@ class LanguageModel(Spec):
     dtype: Dtype = "float32"
     attention: Attention | None = None
     """By default `sdpa` where the architecture has it and it is exact, or else `eager`."""
+    bos: bool | None = None
+    """Force or forbid a leading BOS token in prompts, `fit_prompts` and lens corpora. By default
+    there is one if the tokenizer adds it, the chat template opens with it, or the model is a Gemma.
+    """
 
 
 class NamedModel(LanguageModel):

@@ -7,13 +7,14 @@ from typing import Any
 import click
 
 from lawful_prereg.cli.base import FILE, command, workspace
-from lawful_prereg.errors import InvalidInput
+from lawful_prereg.errors import InvalidInput, show
 from lawful_prereg.text import Json
 
 
 def _imported(done: Json) -> Iterator[str]:
     yield f"Wrote {done['prompts']:,} prompts to {done['manifest']}"
     yield f"Labels: {', '.join(done['labels']) or 'none'}"
+    yield f"First: {show(done['first'], 400)}"
     if done["left_out"]:
         yield f"Left out, since they hold lists or objects: {', '.join(done['left_out'])}"
 
@@ -21,17 +22,32 @@ def _imported(done: Json) -> Iterator[str]:
 @command(_imported, "import")
 @click.argument("file", type=FILE)
 @click.option("--name", required=True, help="Write manifests/NAME.prompts.json.")
-@click.option("--text", required=True, metavar="COL", help="The column that holds the prompt.")
+@click.option("--text", metavar="COL", help="The prompt. Without it, answers are whole sentences.")
+@click.option("--corrupted", metavar="COL", help="A second prompt, paired with the clean --text.")
 @click.option("--id", metavar="COL", help="By default the column `id`, or else the row's number.")
 @click.option("--render", type=click.Choice(["plain", "chat"]), default="plain", show_default=True)
 @click.option("--where", multiple=True, metavar="COL=VALUE", help="Keep only these rows.")
-@click.option("--items", metavar="PATH", help="In JSON, the list to read, such as families.cases.")
-@click.option("--positive", metavar="COL", help="Each prompt's positive answer.")
+@click.option(
+    "--items", metavar="PATH", help="The JSON list, such as families.cases, or the sheet."
+)
+@click.option("--positive", metavar="COL", help="Each prompt's answer, or its positive one.")
 @click.option("--negative", metavar="COL", help="Each prompt's negative answer.")
+@click.option("--answer-prefix", metavar="TEXT", help='Put before answers that lack it, as " ".')
+@click.option("--answer-separator", metavar="TEXT", help='Splits a cell into answers, as ";".')
+@click.option(
+    "--answers-are", type=click.Choice(["text", "ids"]), help="Whether numbers are token ids."
+)
 @click.option("--tracked", metavar="COL", help="Each prompt's tracked terms.")
+@click.option("--header/--no-header", default=True, help="Without one, columns are 1, 2, ...")
+@click.option("--encoding", default="utf-8", show_default=True, help="Such as cp1252 or utf-16.")
+@click.option(
+    "--quotes",
+    type=click.Choice(["csv", "text"]),
+    help="Whether quotes enclose cells, or are part of their text.",
+)
 @click.option("--force", is_flag=True, help="Replace the manifest if it exists.")
 def import_(file: Path, where: tuple[str, ...], **options: Any) -> Json:
-    """Make a prompts manifest from CSV, TSV, JSON, JSONL or Parquet."""
+    """Make a prompts manifest from CSV, TSV, JSON, JSON Lines, Parquet or Excel."""
     filters = dict(entry.split("=", 1) for entry in where if "=" in entry)
     if len(filters) < len(where):
         raise InvalidInput("--where: give COL=VALUE, once for each column")

@@ -9,7 +9,7 @@ from lawful_prereg.errors import InvalidInput, Problems, hint, show
 from lawful_prereg.spec.lock import Table
 from lawful_prereg.store.cells import typed
 from lawful_prereg.store.frames import PlannedRows, schema
-from lawful_prereg.store.tabular import Rows
+from lawful_prereg.store.rows import Rows
 
 _ROW = "\0row"
 

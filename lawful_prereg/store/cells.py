@@ -2,11 +2,10 @@
 
 import math
 import re
-from decimal import Decimal
 from typing import Any
 
 from lawful_prereg.errors import InvalidInput, show
-from lawful_prereg.store.tabular import Rows
+from lawful_prereg.store.rows import Rows
 
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)
@@ -45,7 +44,6 @@ def numbers(rows: Rows, column: str, optional: bool = False) -> list[Any]:
             if mark := "." if "." in cell else "," if "," in cell else "":
                 marked[mark].append(row)
             cell = float(cell.replace(",", "."))
-        cell = float(cell) if isinstance(cell, Decimal) else cell
         if type(cell) not in (int, float) or not math.isfinite(cell):
             raise _bad(rows, column, row, "is not a finite number in plain digits")
         values[row] = cell

@@ -1,78 +1,70 @@
-"""Reading the tables that users bring: CSV, TSV, JSON, JSONL and Parquet."""
+"""Reading the tables that users bring: CSV, TSV, JSON, JSON Lines, Parquet and Excel."""
 
-import csv
-import io
-import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import codecs
+import datetime
+import json
+import re
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
 from lawful_prereg.errors import InvalidInput, hint, show
-from lawful_prereg.seal.canonical import loads, read_text
-from lawful_prereg.spec.base import MAX_ROWS, repeated
+from lawful_prereg.seal.canonical import MAX_JSON_BYTES, loads
+from lawful_prereg.spec.base import MAX_ROWS
+from lawful_prereg.store.delimited import read_delimited
+from lawful_prereg.store.rows import Dialect, Rows, fold
 
 MAX_TABLE_BYTES = 1 << 30
-_SEPARATORS = ",\t;|"
-_TITLE_ROWS = 20
+_USUAL = Dialect()
 
 
-@dataclass
-class Rows:
-    columns: dict[str, list[Any]]
-    places: Sequence[int]
-    """Each row's line or number in the file."""
-    unit: str = "row"
-    separator: str | None = None
-    """Set where every cell is text, as in CSV."""
-
-    def find(self, name: str) -> str | None:
-        """The column of this name, whatever its case and outer spaces."""
-        if name in self.columns:
-            return name
-        if len(found := [c for c in self.columns if fold(c) == fold(name)]) > 1:
-            raise InvalidInput(f"{show(name)} could be any of the columns {show(found)}")
-        return found[0] if found else None
-
-    def column(self, name: str) -> str:
-        if (found := self.find(name)) is None:
-            raise InvalidInput(f"there is no column {show(name)}; {hint(name, self.columns)}")
-        return found
-
-    def place(self, row: int) -> str:
-        return f"{self.unit} {self.places[row]}"
-
-    def keep(self, rows: list[int]) -> "Rows":
-        columns = {name: [cells[row] for row in rows] for name, cells in self.columns.items()}
-        return Rows(columns, [self.places[row] for row in rows], self.unit, self.separator)
-
-
-def fold(name: str) -> str:
-    return "_".join(name.casefold().split())
-
-
-def read_rows(path: Path, wanted: list[str], items: str | None = None) -> Rows:
-    """The `wanted` columns tell a header from a title, and which JSON list is meant."""
-    kind = path.suffix.lower()
-    if kind == ".parquet":
+def read_rows(path: Path, wanted: list[str], dialect: Dialect = _USUAL) -> Rows:
+    """A file's rows. The `wanted` columns tell a header from a title, and the first of them which
+    JSON list is meant. One that is a dotted path into objects becomes a column."""
+    suffix = path.suffix.lower()
+    if suffix in (".csv", ".tsv", ".txt"):
+        rows = read_delimited(_text(path, dialect.encoding), wanted, suffix, dialect)
+    elif suffix in (".jsonl", ".ndjson"):
+        rows = _json_lines(_text(path, dialect.encoding))
+    elif suffix == ".json":
+        rows = _json(_text(path, dialect.encoding), wanted[0], dialect.items)
+    elif suffix == ".parquet":
         rows = _parquet(path)
-    elif kind in (".csv", ".tsv", ".txt"):
-        rows = _delimited(read_text(path, path.name, MAX_TABLE_BYTES), wanted, kind)
-    elif kind in (".jsonl", ".ndjson"):
-        lines = enumerate(io.StringIO(read_text(path, path.name, MAX_TABLE_BYTES), newline=None), 1)
-        rows = _objects(
-            {n: loads(line.strip(), f"line {n}") for n, line in lines if line.strip()}, "line"
-        )
-    elif kind == ".json":
-        found = _nested(loads(read_text(path, path.name), path.name), wanted[0], items)
-        rows = _objects(dict(enumerate(found, 1)), "item")
+    elif suffix == ".xlsx":
+        from lawful_prereg.store.workbook import read_workbook
+
+        rows = read_workbook(path, wanted, dialect)
     else:
-        raise InvalidInput("its name must end in .csv, .tsv, .json, .jsonl or .parquet")
+        raise InvalidInput(
+            "its name must end in .csv, .tsv, .txt, .json, .jsonl, .parquet or .xlsx"
+        )
     if not rows.places:
         raise InvalidInput("it has no rows")
+    for name in wanted:
+        if "." in name and rows.find(name) is None:
+            _add_path(rows, name)
     return rows
+
+
+def _text(path: Path, encoding: str) -> str:
+    try:
+        if path.exists() and not path.is_file():
+            raise InvalidInput("is not a file")
+        if path.stat().st_size > MAX_TABLE_BYTES:
+            raise InvalidInput(f"is larger than the limit of {MAX_TABLE_BYTES >> 20:,} MiB")
+        data = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+        return data.decode(encoding).removeprefix("\ufeff")
+    except LookupError:
+        raise InvalidInput(f"there is no text encoding named {show(encoding)}") from None
+    except UnicodeDecodeError as error:
+        raise InvalidInput(
+            f"is not {encoding.upper()} (byte {error.start}); save it as UTF-8, or import it with "
+            "its --encoding, such as cp1252 or utf-16"
+        ) from None
+    except OSError as error:
+        raise InvalidInput(str(error.strerror)) from None
 
 
 def _parquet(path: Path) -> Rows:
@@ -83,7 +75,51 @@ def _parquet(path: Path) -> Rows:
         frame = scan.collect().drop("__index_level_0__", strict=False)
     except (OSError, pl.exceptions.PolarsError) as error:
         raise InvalidInput(f"it cannot be read as Parquet: {str(error).splitlines()[0]}") from None
-    return Rows(frame.to_dict(as_series=False), range(1, count + 1))
+    return Rows({column.name: _as_json(column) for column in frame}, range(1, count + 1))
+
+
+def _as_json(column: pl.Series) -> list[Any]:
+    """A Parquet column in the types of JSON, with the values that a reader of the file sees."""
+    if column.dtype.is_float() and column.dtype != pl.Float64:
+        # By way of its shortest digits, or the float32 0.1 would be 0.10000000149011612.
+        return column.cast(pl.String).cast(pl.Float64).to_list()
+    cells = column.to_list()
+    if column.dtype.is_decimal():
+        exact = all(cell is None or Decimal(repr(float(cell))) == cell for cell in cells)
+        return [cell if cell is None else float(cell) if exact else str(cell) for cell in cells]
+    if column.dtype.is_temporal():
+        return [cell if cell is None else _iso(cell) for cell in cells]
+    return cells
+
+
+def _iso(moment: datetime.date | datetime.time | datetime.timedelta) -> str:
+    return str(moment) if isinstance(moment, datetime.timedelta) else moment.isoformat()
+
+
+def _json(text: str, column: str, items: str | None) -> Rows:
+    """A document, or JSON Lines under the name `.json`, as Hugging Face's `to_json` writes."""
+    first_line, _, rest = text.lstrip().partition("\n")
+    if rest.strip() and _is_object(first_line):
+        return _json_lines(text)
+    if len(text) > MAX_JSON_BYTES:
+        raise InvalidInput(f"is larger than the limit of {MAX_JSON_BYTES >> 20} MiB")
+    found = _nested(loads(text, "the document"), column, items)
+    return _objects(dict(enumerate(found, 1)), "item")
+
+
+def _is_object(line: str) -> bool:
+    try:
+        return isinstance(json.loads(line), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _json_lines(text: str) -> Rows:
+    lines = enumerate(re.split(r"\r\n?|\n", text), 1)
+    found = {
+        number: loads(line.strip(), f"line {number}") for number, line in lines if line.strip()
+    }
+    return _objects(found, "line")
 
 
 def _objects(found: dict[int, Any], unit: str) -> Rows:
@@ -98,6 +134,10 @@ def _nested(document: Any, column: str, items: str | None) -> list[dict[str, Any
     """The objects of one list, each with the scalar fields of the list items around it."""
     lists: dict[str, list[dict[str, Any]]] = {}
     holding: set[str] = set()
+    names = {fold(column), fold(column.partition(".")[0])}
+
+    def holds(value: dict[str, Any]) -> bool:
+        return not names.isdisjoint(map(fold, value))
 
     def walk(value: Any, path: str, around: dict[str, Any], listed: bool) -> None:
         if isinstance(value, list):
@@ -106,94 +146,47 @@ def _nested(document: Any, column: str, items: str | None) -> list[dict[str, Any
         elif isinstance(value, dict):
             if listed:
                 lists.setdefault(path, []).append(around | value)
-                if fold(column) in map(fold, value):
+                if holds(value):
                     holding.add(path)
                 around = around | {k: v for k, v in value.items() if not isinstance(v, dict | list)}
             for key, child in value.items():
                 walk(child, f"{path}.{key}" if path else key, around, False)
 
     walk(document, "", {}, False)
-    if items is not None and items not in lists:
-        raise InvalidInput(f"there is no list of objects at {show(items)}; {hint(items, lists)}")
-    if items is None and len(holding) > 1:
+    if items is not None:
+        if items not in lists:
+            raise InvalidInput(
+                f"there is no list of objects at {show(items)}; {hint(items, lists)}"
+            )
+        return lists[items]
+    if len(holding) > 1:
         raise InvalidInput(
             f"{show(column)} is in the lists {show(sorted(holding))}; choose with --items"
         )
-    if items is None and not holding:
-        fields = {name for rows in lists.values() for row in rows for name in row}
-        raise InvalidInput(
-            f"no list has objects with {show(column)}; {hint(column, sorted(fields))}"
-        )
-    return lists[holding.pop() if items is None else items]
+    if holding:
+        return lists[holding.pop()]
+    if isinstance(document, dict) and holds(document):  # JSON Lines with one line.
+        return [document]
+    fields = {name for rows in lists.values() for row in rows for name in row}
+    raise InvalidInput(f"no list has objects with {show(column)}; {hint(column, sorted(fields))}")
 
 
-def _delimited(text: str, wanted: list[str], kind: str) -> Rows:
-    csv.field_size_limit(MAX_TABLE_BYTES)
-    usual = "\t" if kind == ".tsv" else ","
-    separator, skipped, header = _find_header(text, wanted, usual + _SEPARATORS.replace(usual, ""))
-    # Spaces in a cell can be a prompt's or an answer's own, unless the header is laid out so too.
-    padded = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
-    aligned = padded and header[0].endswith(" ")
-    records = _records(text, separator, padded, skipped)
-    header = [name.strip() for name in next(records)[1]]
-    if twice := repeated(filter(None, header)):
-        raise InvalidInput(f"the column {show(twice[0])} is there twice")
-    width = max(place for place, name in enumerate(header) if name) + 1
-    columns: list[list[Any]] = [[] for _ in range(width)]
-    places = []
-    for line, cells in records:
-        if not "".join(cells).strip() or cells == header:
-            continue
-        if len(cells) < width or "".join(cells[width:]).strip():
-            raise InvalidInput(
-                f"line {line} has {len(cells)} cells and the header has {width}: {show(cells)}. "
-                f"Put quotes around text that holds {show(separator)}, and remove any notes"
-            )
-        places.append(line)
-        for column, cell in zip(columns, cells, strict=False):
-            column.append(cell.strip() if aligned else cell)
-    for number, (name, cells) in enumerate(zip(header, columns, strict=False), 1):
-        counting = (
-            [[str(i + first) for i in range(len(cells))] for first in (0, 1)] if not name else []
-        )
-        if not name and any(cells) and cells not in counting:
-            raise InvalidInput(f"column {number} has values and no name; name it or remove it")
-    named = {name: cells for name, cells in zip(header, columns, strict=False) if name}
-    return Rows(named, places, "line", separator)
+def _add_path(rows: Rows, path: str) -> None:
+    """Add the column at a path such as `question.stem` or `choices.0`, if its start is one."""
+    reached, *steps = path.split(".")
+    if (root := rows.find(reached)) is None:
+        return
+    cells = rows.columns[root]
+    for step in steps:
+        fields = [_fields(cell) for cell in cells]
+        if not any(step in own for own in fields):
+            known = dict.fromkeys(name for own in fields for name in own)
+            raise InvalidInput(f"{reached} has no field {show(step)}; {hint(step, known)}")
+        cells, reached = [own.get(step) for own in fields], f"{reached}.{step}"
+    rows.columns[path] = cells
 
 
-def _records(
-    text: str, separator: str, padded: bool, skipped: int
-) -> Iterator[tuple[int, list[str]]]:
-    lines = itertools.islice(io.StringIO(text, newline=None), skipped, None)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=padded, strict=not padded)
-    try:
-        for cells in reader:
-            yield skipped + reader.line_num, cells
-    except csv.Error as error:
-        raise InvalidInput(
-            f"line {skipped + reader.line_num}: check the quotes ({error})"
-        ) from None
-
-
-def _find_header(text: str, wanted: list[str], separators: str) -> tuple[str, int, list[str]]:
-    """The separator and the line that name most of the wanted columns."""
-    lines = itertools.islice(io.StringIO(text[: 1 << 20], newline=None), _TITLE_ROWS)
-    readings = [
-        (separator, number, next(csv.reader([line], delimiter=separator)))
-        for number, line in enumerate(lines)
-        for separator in separators
-        if line.strip(_SEPARATORS + " \n")
-    ]
-    if not readings:
-        raise InvalidInput("it is empty")
-
-    def merit(reading: tuple[str, int, list[str]]) -> tuple[int, int]:
-        names = {fold(cell.strip().strip('"')) for cell in reading[2]} - {""}
-        return len(names & set(map(fold, wanted))), len(names)
-
-    most = max(merit(reading)[0] for reading in readings)
-    naming = [reading for reading in readings if merit(reading)[0] == most]
-    # A title may repeat a wanted name, but it fills one cell.
-    wide = [reading for reading in naming if merit(reading)[1] > 1] or naming
-    return max((reading for reading in wide if reading[1] == wide[0][1]), key=merit)
+def _fields(cell: Any) -> dict[str, Any]:
+    if isinstance(cell, list):
+        return {str(place): item for place, item in enumerate(cell)}
+    return cell if isinstance(cell, dict) else {}

@@ -1,5 +1,6 @@
 """`import`: a table of prompts as a prompts manifest."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,48 +9,86 @@ from typing import Any
 
 from lawful_prereg.errors import InvalidInput, Problems, hint, show
 from lawful_prereg.measure.planning import type_of
-from lawful_prereg.seal.canonical import loads, pretty
+from lawful_prereg.seal.canonical import MAX_JSON_BYTES, pretty
 from lawful_prereg.seal.layout import checked_name, write_whole
-from lawful_prereg.spec.base import Scalar, parse, repeated
-from lawful_prereg.spec.prompts import PromptsManifest, as_text
+from lawful_prereg.spec.base import MAX_PROMPTS, Scalar, parse, repeated
+from lawful_prereg.spec.prompts import Item, as_text
 from lawful_prereg.store.cells import inferred, typed
-from lawful_prereg.store.tabular import Rows, fold, read_rows
+from lawful_prereg.store.rows import Dialect, Rows, fold
+from lawful_prereg.store.tabular import read_rows
+from lawful_prereg.workflow.import_answers import AnswerFormat, read_answers
+
+_SAFE_INTEGER = 2**53 - 1
 
 
 @dataclass(frozen=True)
 class Columns:
     """Which column holds what. The other scalar columns become labels."""
 
-    text: str
-    id: str | None = None
+    text: str | None = None
+    """Without it, the answers are whole sentences."""
+    corrupted: str | None = None
+    """A second prompt, which makes a pair with `text`."""
     positive: str | None = None
     negative: str | None = None
+    id: str | None = None
     tracked: str | None = None
     where: Mapping[str, Scalar] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        if not self.text and not self.positive:
+            raise InvalidInput("give --text, or for whole sentences --positive and --negative")
+        if self.negative and not self.positive:
+            raise InvalidInput("--negative needs --positive; one answer alone is the positive one")
+        if self.corrupted and not self.text:
+            raise InvalidInput("--corrupted needs --text, the column of the clean prompt")
+
+    @property
+    def named(self) -> list[str]:
+        """The columns that have a role, and so are no labels."""
+        roles = self.text, self.corrupted, self.positive, self.negative, self.id, self.tracked
+        return [name for name in roles if name]
+
 
 def import_prompts(
-    root: Path, file: Path, name: str, columns: Columns, render: str, items: str | None, force: bool
+    root: Path,
+    file: Path,
+    name: str,
+    columns: Columns,
+    dialect: Dialect,
+    answers: AnswerFormat,
+    render: str,
+    force: bool,
 ) -> dict[str, Any]:
+    """Write the manifest, and say what it holds."""
     target = f"manifests/{checked_name(name, 'name')}.prompts.json"
-    if (columns.positive is None) != (columns.negative is None):
-        raise InvalidInput("give both the positive and the negative column, or neither")
+    if render not in ("plain", "chat"):
+        raise InvalidInput(f'render: should be "plain" or "chat" (found {show(render)})')
+    if render == "chat" and not columns.text:
+        raise InvalidInput("whole sentences are plain text; give --text, or no --render chat")
+    if answers != AnswerFormat() and not columns.positive:
+        raise InvalidInput("the options for answers need --positive")
     problems = Problems()
     with problems.at(file.name):
-        wanted = [columns.text, *filter(None, (columns.id, columns.positive, *columns.where))]
-        rows = _filtered(read_rows(file, wanted, items), columns.where)
-        prompts, labels, left_out = _items(rows, columns)
-        manifest = {"kind": "prompts", "format": 1, "render": render, "items": prompts}
-        data = pretty(manifest)
-        parse(PromptsManifest, loads(data.decode(), "the manifest"), "the manifest")
-    problems.found = [
-        text.replace(f"{file.name}: " * 2, f"{file.name}: ") for text in problems.found
-    ]
+        rows = _filtered(read_rows(file, [*columns.named, *columns.where], dialect), columns.where)
+        taken = {*map(rows.column, columns.named), columns.id or rows.find("id")}
+        labels, left_out = _labels(rows, [name for name in rows.columns if name not in taken])
+        items = _items(rows, columns, labels, answers, render)
+        names = sorted([*labels, "pair", "side"] if columns.corrupted else labels)
+        # The two prompts of a pair are not independent of each other.
+        family = {"family": "pair"} if columns.corrupted and "family" not in labels else {}
+        data = pretty({"kind": "prompts", "format": 1, "render": render, **family, "items": items})
+        if len(data) > MAX_JSON_BYTES:
+            raise InvalidInput(
+                f"its manifest would pass the limit of {MAX_JSON_BYTES >> 20} MiB; take fewer "
+                "rows with --where"
+            )
     problems.raise_any()
     if (root / target).exists() and not force and (root / target).read_bytes() != data:
         raise InvalidInput(f"{target} exists; choose another --name, or replace it with --force")
     write_whole(root / target, data)
-    return {"manifest": target, "prompts": len(prompts), "labels": labels, "left_out": left_out}
+    done = {"manifest": target, "prompts": len(items), "labels": names, "left_out": left_out}
+    return done | {"first": items[0]}
 
 
 def _filtered(rows: Rows, where: Mapping[str, Scalar]) -> Rows:
@@ -66,51 +105,97 @@ def _filtered(rows: Rows, where: Mapping[str, Scalar]) -> Rows:
     return rows
 
 
-def _items(rows: Rows, columns: Columns) -> tuple[list[dict[str, Any]], list[str], list[str]]:
-    given = (
-        columns.text,
-        columns.id or rows.find("id"),
-        columns.positive,
-        columns.negative,
-        columns.tracked,
+def _items(
+    rows: Rows, columns: Columns, labels: dict[str, list[Any]], how: AnswerFormat, render: str
+) -> list[dict[str, Any]]:
+    """One item for each row or, with a corrupted prompt, two that share its labels and answers."""
+    if (count := len(rows.places) * (2 if columns.corrupted else 1)) > MAX_PROMPTS:
+        raise InvalidInput(f"it has {count:,} prompts; the limit is {MAX_PROMPTS:,}")
+    if columns.corrupted and (clash := labels.keys() & {"pair", "side"}):
+        raise InvalidInput(f"--corrupted makes the label {min(clash)}; rename that column")
+    sides = {"positive": columns.positive, "negative": columns.negative}
+    answers = {side: read_answers(rows, rows.column(c), how) for side, c in sides.items() if c}
+    if rows.padded and columns.text and render == "plain" and how.prefix is None:
+        _require_own_spaces(rows, answers)
+    text, corrupted, tracked = (
+        name and rows.column(name) for name in (columns.text, columns.corrupted, columns.tracked)
     )
-    text, id_, positive, negative, tracked = (name and rows.column(name) for name in given)
-    count = len(rows.places)
-    ids = typed(rows, id_, "string") if id_ else [f"p{row + 1:04}" for row in range(count)]
+    items = []
+    for row, name in enumerate(_ids(rows, columns.id)):
+        own = {label: cells[row] for label, cells in labels.items() if cells[row] is not None}
+        shared: dict[str, Any] = {"labels": own}
+        if answers:
+            shared["answers"] = {side: cells[row] for side, cells in answers.items()}
+        if tracked and (terms := rows.columns[tracked][row]):
+            shared["tracked"] = _terms(terms)
+        if text and corrupted:
+            made = [
+                {"id": f"{name}|side={side}", **_prompt(rows, column, row, render), **shared}
+                | {"labels": own | {"pair": name, "side": side}}
+                for side, column in (("clean", text), ("corrupted", corrupted))
+            ]
+        else:
+            prompt = _prompt(rows, text, row, render) if text else {"text": ""}
+            made = [{"id": name, **prompt, **shared}]
+        for item in made:
+            parse(Item, item, rows.place(row))
+        items += made
+    return items
+
+
+def _ids(rows: Rows, column: str | None) -> list[str]:
+    if (found := rows.column(column) if column else rows.find("id")) is None:
+        return [f"p{row + 1:04}" for row in range(len(rows.places))]
+    ids = typed(rows, found, "string")
     if twice := repeated(ids):
         row = len(ids) - 1 - ids[::-1].index(twice[0])
         raise InvalidInput(f"{rows.place(row)}: the id {show(twice[0])} is there already")
-    others = [name for name in rows.columns if name not in (text, id_, positive, negative, tracked)]
-    labels, left_out = _labels(rows, others)
+    return ids
 
-    def literal(column: Any, row: int) -> str:
-        if not isinstance(cell := rows.columns[column][row], str) or not cell.strip():
-            raise InvalidInput(
-                f"{rows.place(row)}: {column} has no text (found {show(cell)}); fill it in, or "
-                "leave such rows out with --where"
-            )
+
+def _prompt(rows: Rows, column: str, row: int, render: str) -> dict[str, Any]:
+    """A cell as an item's `text` or `messages`."""
+    cell = rows.columns[column][row]
+    if isinstance(cell, str) and cell.strip():
+        return {"text": cell}
+    if isinstance(cell, list) and cell and all(isinstance(turn, dict) for turn in cell):
+        if render == "chat":
+            return {"messages": cell}
+        problem = "holds messages, which need --render chat"
+    elif isinstance(cell, list) and cell:
+        problem = f"holds the list {show(cell)}; give a column of text, such as {column}.0"
+        if type(cell[0]) is int:
+            problem = f"holds token ids, {show(cell)}; give the column that holds their text"
+    elif isinstance(cell, dict) and cell:
+        problem = f"holds an object; {hint('', [f'{column}.{name}' for name in cell])}"
+    else:
+        problem = (
+            f"has no text (found {show(cell)}); fill it in, or leave such rows out with --where"
+        )
+    raise InvalidInput(f"{rows.place(row)}: {column} {problem}")
+
+
+def _require_own_spaces(rows: Rows, answers: dict[str, list[Any]]) -> None:
+    """In `The stove felt, hot, cold` the spaces may be the answers' as well as layout."""
+    for cells in answers.values():
+        for row, answer in enumerate(cells):
+            if isinstance(answer, str) and not answer[0].isspace():
+                raise InvalidInput(
+                    f"{rows.place(row)}: the space before the answer {show(answer)} could be its "
+                    'own, or layout as in the header; give --answer-prefix " " to keep it, or '
+                    '--answer-prefix "" to drop it'
+                )
+
+
+def _terms(cell: Any) -> Any:
+    if not isinstance(cell, str):
         return cell
-
-    items = []
-    for row, name in enumerate(ids):
-        item: dict[str, Any] = {"id": name}
-        said = rows.columns[str(text)][row]
-        item |= {"messages": said} if isinstance(said, list) else {"text": literal(text, row)}
-        item["labels"] = {n: cells[row] for n, cells in labels.items() if cells[row] is not None}
-        if positive:
-            item["answers"] = {
-                "positive": literal(positive, row),
-                "negative": literal(negative, row),
-            }
-        if tracked and (terms := rows.columns[tracked][row]):
-            listed = terms.replace(";", ",").split(",") if isinstance(terms, str) else None
-            item["tracked"] = [t.strip() for t in listed if t.strip()] if listed else terms
-        items.append(item)
-    return items, list(labels), left_out
+    return [term.strip() for term in cell.replace(";", ",").split(",") if term.strip()]
 
 
 def _labels(rows: Rows, names: list[str]) -> tuple[dict[str, list[Any]], list[str]]:
-    """Names are put in lower case with `_` for spaces, unless two would then be the same."""
+    """The labels, and the columns that cannot be one. Names are put in lower case with `_` for
+    spaces, unless two would then be the same."""
     uses, labels, left_out = Counter(map(fold, names)), {}, []
     for name in names:
         cells = inferred(rows, name) if rows.separator else rows.columns[name]
@@ -120,7 +205,9 @@ def _labels(rows: Rows, names: list[str]) -> tuple[dict[str, list[Any]], list[st
             left_out.append(name)
         elif any(cell is not None for cell in cells):
             type_of(name, cells)
-            if any(cell != cell or cell in (float("inf"), float("-inf")) for cell in cells):
+            if any(type(cell) is float and not math.isfinite(cell) for cell in cells):
                 raise InvalidInput(f"{name} holds a number that is not finite; make it null")
+            if any(type(cell) is int and abs(cell) > _SAFE_INTEGER for cell in cells):
+                cells = [cell if cell is None else str(cell) for cell in cells]  # As in a CSV.
             labels[fold(name) if uses[fold(name)] == 1 else name] = cells
     return dict(sorted(labels.items())), left_out

@@ -120,21 +120,33 @@ class Workspace:
         file: PathLike,
         *,
         name: str,
-        text: str,
+        text: str | None = None,
+        corrupted: str | None = None,
         id: str | None = None,
         render: Literal["plain", "chat"] = "plain",
         where: Mapping[str, str | float | bool] | None = None,
         items: str | None = None,
         positive: str | None = None,
         negative: str | None = None,
+        answer_prefix: str | None = None,
+        answer_separator: str | None = None,
+        answers_are: Literal["text", "ids"] | None = None,
         tracked: str | None = None,
+        header: bool = True,
+        encoding: str = "utf-8",
+        quotes: Literal["csv", "text"] | None = None,
         force: bool = False,
     ) -> Json:
-        """Write `manifests/NAME.prompts.json` from a table. The arguments name its columns."""
+        """Write `manifests/NAME.prompts.json` from a table. The arguments are the options of
+        `lawful import`, and most name a column."""
+        from lawful_prereg.store.rows import Dialect
+        from lawful_prereg.workflow.import_answers import AnswerFormat
         from lawful_prereg.workflow.importing import Columns, import_prompts
 
-        columns = Columns(text, id, positive, negative, tracked, where or {})
-        return import_prompts(self.root, Path(file), name, columns, render, items, force)
+        columns = Columns(text, corrupted, positive, negative, id, tracked, where or {})
+        dialect = Dialect(items, header, encoding, quotes)
+        answers = AnswerFormat(answer_prefix, answer_separator, answers_are)
+        return import_prompts(self.root, Path(file), name, columns, dialect, answers, render, force)
 
     @_verb
     def check(self, study: str) -> Json:

@@ -1,5 +1,9 @@
+import csv
+import datetime
 import json
+from decimal import Decimal
 
+import openpyxl
 import polars as pl
 import pytest
 from studies import lawful, read_json, write_json
@@ -23,11 +27,27 @@ def imported(workspace, name, content, *options):
     return read_json(manifest)["items"]
 
 
-@pytest.mark.parametrize("kind", ["csv", "tsv", "json", "jsonl", "parquet"])
+def texts(items):
+    return [item["text"] for item in items]
+
+
+def save_workbook(file, **sheets):
+    book = openpyxl.Workbook()
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(list(row))
+    book.save(file)
+    return book
+
+
+@pytest.mark.parametrize("kind", ["csv", "tsv", "json", "jsonl", "parquet", "xlsx"])
 def test_every_format_gives_the_same_items(workspace, tmp_path, kind):
     frame, file = pl.DataFrame(ROWS), tmp_path / f"p.{kind}"
     if kind in ("csv", "tsv"):
         frame.write_csv(file, separator="," if kind == "csv" else "\t")
+    elif kind == "xlsx":
+        save_workbook(file, prompts=[frame.columns, *frame.rows()])
     else:
         getattr(frame, "write_" + kind.replace("jsonl", "ndjson"))(file)
     assert imported(workspace, file.name, None) == [
@@ -46,6 +66,9 @@ def test_every_format_gives_the_same_items(workspace, tmp_path, kind):
         "My text\n\ntext,size\n\na b,1.5\n,\n",
         "Text, Size\na b, 1.5\n",
         ",text,size,\n0,a b,1.5,\n",
+        ",text,size\n41,a b,1.5\n",
+        "text,size\na b,1.5,\n",
+        'text  , size\n"a b" , 1.5\n',
         "text,size\na b,\uff11.\uff15\n",
     ],
 )
@@ -63,6 +86,9 @@ def test_csv_as_spreadsheets_save_it(workspace, content):
         ("text,text\na,b\n", "twice"),
         ("text,size\na, b,1\n", "line 2 has 3 cells"),
         ('text,size\n"a,1\nb,2\n', "check the quotes"),
+        ('f, text\na, "It is hot\nb, Second\n', "line 2: check the quotes"),
+        ("size,text\n1,However,\n", "line 2 has 3 cells"),
+        (",text\nowl,a\n", "column 1 has values and no name"),
         ("text,size\n,1\n", "line 2: text has no text"),
         ("id,text\na,b\na,c\n", 'line 3: the id "a"'),
         ("text;size\na;1.234\n", "a decimal or thousands"),
@@ -85,6 +111,133 @@ def test_codes_stay_text(workspace):
 def test_answers_keep_their_spaces(workspace, row):
     (item,) = imported(workspace, "p.csv", row, "--positive", "yes", "--negative", "no")
     assert item["answers"] == {"positive": " hot", "negative": " cold"}
+
+
+def test_a_space_that_may_be_layout_or_the_answers_own(workspace):
+    table, options = "text, yes\nThe stove felt, hot\n", ("--positive", "yes")
+    assert "could be its own, or layout" in imported(workspace, "p.csv", table, *options)
+    for prefix in (" ", ""):
+        (item,) = imported(workspace, "p.csv", None, *options, "--answer-prefix", prefix, "--force")
+        assert item["answers"] == {"positive": prefix + "hot"}
+
+
+@pytest.mark.parametrize(
+    ("cell", "options", "answer"),
+    [
+        ([" four", " 4"], [], [" four", " 4"]),
+        (4, ["--answer-prefix", " "], " 4"),
+        ("\n", ["--answer-prefix", " "], "\n"),
+        (["a", " b"], ["--answer-prefix", " "], [" a", " b"]),
+        (" a; b c;", ["--answer-separator", ";"], [" a", " b c"]),
+        ([4, 5], ["--answers-are", "text"], ["4", "5"]),
+        ([4, 5], ["--answers-are", "ids"], {"ids": [4, 5]}),
+        ([[4], [5, 6]], ["--answers-are", "ids"], [{"ids": [4]}, {"ids": [5, 6]}]),
+    ],
+)
+def test_shapes_of_answers(workspace, cell, options, answer):
+    line = json.dumps({"text": "a", "yes": cell})
+    (item,) = imported(workspace, "p.jsonl", line, "--positive", "yes", *options)
+    assert item["answers"] == {"positive": answer}
+
+
+@pytest.mark.parametrize("cell", ['[\' a\', "" it\'s""]', '[\' a\' "" it\'s""]'])
+def test_a_list_that_pandas_printed_into_a_cell(workspace, cell):
+    (item,) = imported(workspace, "p.csv", f'text,yes\na,"{cell}"', "--positive", "yes")
+    assert item["answers"] == {"positive": [" a", " it's"]}
+
+
+@pytest.mark.parametrize(
+    ("row", "said"),
+    [
+        ({"yes": [4, 5]}, "could be token ids"),
+        ({"correct_idx": 5335}, "could be token ids"),
+        ({"yes": True}, "true is not text"),
+        ({"yes": []}, "has no text"),
+        ({"yes": " a", "text": [464, 3290]}, "holds token ids"),
+    ],
+)
+def test_cells_that_are_no_text(workspace, row, said):
+    line = json.dumps({"text": "a"} | row)
+    assert said in imported(workspace, "p.jsonl", line, "--positive", next(iter(row)))
+
+
+def test_one_column_keeps_its_commas(workspace):
+    items = imported(workspace, "p.csv", 'text\nHowever,\na, b\n"c, d"\n')
+    assert texts(items) == ["However,", "a, b", "c, d"]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [['"It is hot', "b", 'she said"'], ['"No," he said', '"Yes"'], ['"open', "b"], ['5" a']],
+)
+@pytest.mark.parametrize("quoting", [None, csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_quotes_in_a_plain_tsv_and_in_a_quoted_one(workspace, tmp_path, cells, quoting):
+    rows = [("n", "text"), *(("x", cell) for cell in cells)]
+    with (tmp_path / "p.tsv").open("w", newline="") as file:
+        if quoting is None:
+            file.writelines("\t".join(row) + "\n" for row in rows)
+        else:
+            csv.writer(file, delimiter="\t", quoting=quoting).writerows(rows)
+    assert texts(imported(workspace, "p.tsv", None)) == cells
+
+
+def test_quotes_that_could_be_either(workspace):
+    assert "--quotes" in imported(workspace, "p.tsv", 'text\n"a\nb"\n')
+    assert texts(imported(workspace, "p.tsv", None, "--quotes", "csv")) == ["a\nb"]
+    assert texts(imported(workspace, "p.tsv", None, "--quotes", "text", "--force")) == ['"a', 'b"']
+
+
+def test_no_header(workspace):
+    """The first row holds a 1, and must not pass for a header with that name."""
+    table = "Which, then?;1\nWhy?;2\n"
+    assert "--no-header" in imported(workspace, "p.csv", table, "--text", "1")
+    items = imported(workspace, "p.csv", None, "--text", "1", "--no-header")
+    assert [(i["text"], i["labels"]["2"]) for i in items] == [("Which, then?", 1), ("Why?", 2)]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_another_encoding(workspace, encoding):
+    content = "text\ncafé\n".encode(encoding)
+    assert "no text encoding" in imported(workspace, "p.csv", content, "--encoding", "klingon")
+    assert texts(imported(workspace, "p.csv", None, "--encoding", encoding)) == ["café"]
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_json_lines_named_json_with_dotted_paths(workspace, count):
+    lines = count * (json.dumps({"q": {"stem": "Ice is", "choices": [{"is": " a"}]}}) + "\n")
+    assert 'did you mean "stem"' in imported(workspace, "p.json", lines, "--text", "q.stm")
+    items = imported(workspace, "p.json", None, "--text", "q.stem", "--positive", "q.choices.0.is")
+    assert [(i["text"], i["answers"]["positive"]) for i in items] == count * [("Ice is", " a")]
+
+
+def test_parquet_labels_are_what_a_reader_sees(workspace, tmp_path):
+    columns = {"day": [datetime.date(2020, 1, 2)], "price": [Decimal("1.10")], "big": [2**60]}
+    columns |= {"long": [Decimal("0.12345678901234567891")], "small": [0.1], "text": ["a"]}
+    pl.DataFrame(columns).cast({"small": pl.Float32}).write_parquet(tmp_path / "p.parquet")
+    assert imported(workspace, "p.parquet", None)[0]["labels"] == {
+        "day": "2020-01-02",
+        "price": 1.1,
+        "big": str(2**60),
+        "long": "0.12345678901234567891",
+        "small": 0.1,
+    }
+
+
+def test_a_workbook_with_notes_a_title_and_merged_cells(workspace, tmp_path):
+    day = datetime.date(2020, 1, 2)
+    rows = [["Prompts"], [], ["group", "text", "day"], ["x", "a", day], [None, "b", day]]
+    book = save_workbook(tmp_path / "p.xlsx", notes=[["Read me"]], main=rows)
+    book["main"].merge_cells("A4:A5")
+    book.save(tmp_path / "p.xlsx")
+    labels = [item["labels"] for item in imported(workspace, "p.xlsx", None)]
+    assert labels == 2 * [{"group": "x", "day": "2020-01-02"}]
+
+
+def test_workbooks_that_leave_a_doubt(workspace, tmp_path):
+    save_workbook(tmp_path / "p.xlsx", a=[["text"], ["x"]], b=[["text", "n"], ["y", "=1+1"]])
+    assert "--items SHEET" in imported(workspace, "p.xlsx", None)
+    assert "B2 has no saved result" in imported(workspace, "p.xlsx", None, "--items", "b")
+    assert texts(imported(workspace, "p.xlsx", None, "--items", "a")) == ["x"]
 
 
 def test_one_column_of_tsv_may_hold_commas(workspace):

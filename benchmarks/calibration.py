@@ -1,8 +1,8 @@
 """How often each test rejects a true null, and each interval covers the truth.
 
-python benchmarks/calibration.py [--studies N] [--example WORKSPACE]
+python benchmarks/calibration.py [--studies N] [TABLE ...]
 
-Without a workspace that holds the finished demo, the demo is run first.
+The tables are designs, stronger, ratio, means, intervals and tests; by default, all.
 """
 
 import argparse
@@ -11,22 +11,20 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+import designs
 import numpy as np
 import polars as pl
+from designs import Form
 from scipy.special import ndtr
 from timing import header, row
 
 from lawful_prereg import Workspace
-from lawful_prereg.endpoints.verdicts import judge
-from lawful_prereg.spec.lock import Lock
-from lawful_prereg.stats import intervals, permutations, signs
-from lawful_prereg.stats.intervals import Scheme
-from lawful_prereg.stats.statistics import Accuracy, Auc, Difference, MacroF1, Median, Spearman
+from lawful_prereg.stats import permutations, signs
+from lawful_prereg.stats.statistics import Accuracy, Auc, Difference, MacroF1, Spearman
 from lawful_prereg.stats.stream import Stream
-from lawful_prereg.store.frames import sorted_by_key
 
-SIZES, ALPHA, LEVEL = (6, 10, 30), 0.05, 0.95
-NULL_DRAWS, RESAMPLES, STRUCTURED_DRAWS, MEMBERS = 199, 999, 119, 5
+SIZES, ALPHA = (6, 10, 30), 0.05
+NULL_DRAWS, STRUCTURED_DRAWS, MEMBERS = 199, 119, 5
 
 
 def normal(rng, n):
@@ -60,7 +58,7 @@ def permute(statistic, alternative="greater", blocks=None, clusters=None):
     def test(rng, n, stream):
         groups = [ids and ids(n) for ids in (blocks, clusters)]
         return permutations.permutation(
-            [statistic(rng, n)], alternative, NULL_DRAWS, stream, *groups
+            [statistic(rng, n)], alternative, NULL_DRAWS, stream, *groups, studentized=True
         )
 
     return test
@@ -129,70 +127,9 @@ TESTS = {
 }
 
 
-def mean_interval(data, studentized=True):
-    def interval(rng, n, stream):
-        drawing = Scheme(n), LEVEL, RESAMPLES, stream
-        return intervals.mean_bootstrap(data(rng, n), None, *drawing, studentized), 0
-
-    return interval
-
-
-def two_stages(rng, n, stream):
-    drawing = Scheme(n * MEMBERS, members(n), stages=2), LEVEL, RESAMPLES, stream
-    return intervals.mean_bootstrap(families(rng, n).ravel(), None, *drawing, True), 0
-
-
-def difference_interval(data):
-    def interval(rng, n, stream):
-        groups = data(rng, n)
-        drawing = Scheme(n, strata=groups.labels), LEVEL, RESAMPLES, stream
-        return intervals.mean_bootstrap(groups.values, groups.labels, *drawing, True), 0
-
-    return interval
-
-
-def percentile(statistic, truth, strata=None):
-    def interval(rng, n, stream):
-        drawing = Scheme(n, strata=strata and strata(n)), LEVEL, RESAMPLES, stream
-        return intervals.percentile_bootstrap(statistic(rng, n), *drawing), truth
-
-    return interval
-
-
-INTERVALS = {
-    "Mean, studentized (default), normal": mean_interval(normal),
-    "Mean, percentile, normal": mean_interval(normal, studentized=False),
-    "Mean, studentized, skewed": mean_interval(skewed),
-    "Mean, studentized, families as clusters": mean_interval(family_means),
-    "Mean, studentized, two stages": two_stages,
-    "Difference, studentized, normal": difference_interval(two_groups(normal)),
-    "Difference, studentized, unequal variances": difference_interval(unequal),
-    "Median, percentile, normal": percentile(lambda rng, n: Median(normal(rng, n)), 0),
-    "AUC of 0.76, stratified percentile": percentile(
-        lambda rng, n: Auc(normal(rng, n) + halves(n), halves(n)), ndtr(0.5**0.5), halves
-    ),
-    "Share of 0.8, Clopper-Pearson": lambda rng, n, _: (
-        intervals.clopper_pearson(int(rng.binomial(n, 0.8)), n, LEVEL),
-        0.8,
-    ),
-}
-
-
-def rejects(tested):
-    return tested.p <= ALPHA
-
-
-def covers(found):
-    """A limit that is null excludes nothing."""
-    limits, truth = found
-    return (limits.lower is None or limits.lower <= truth) and (
-        limits.upper is None or truth <= limits.upper
-    )
-
-
-def rate(name, method, event, studies, n):
+def rejections(name, test, studies, n):
     rng = np.random.default_rng([n, *name.encode()])
-    return np.mean([event(method(rng, n, Stream(name, n, study))) for study in range(studies)])
+    return np.mean([test(rng, n, Stream(name, n, study)).p <= ALPHA for study in range(studies)])
 
 
 def structured(studies, n):
@@ -230,43 +167,288 @@ def structured(studies, n):
     return np.mean([point["p"] <= ALPHA for point in curve])
 
 
-def impostors(workspace):
-    """The example's frozen analysis, with each random direction in place of its own."""
-    text = (workspace.root / "protocols/heat.frozen/0001.lock.json").read_text(encoding="utf-8")
-    lock = Lock.model_validate_json(text)
-    rows = sorted_by_key(workspace.rows("heat", "steering"), lock.tables["steering"])
-    rows = rows.filter(pl.col("direction.control") == "random")
-    results = []
-    for name in rows["direction"].unique():
-        label = pl.when(pl.col("direction") == name).then(pl.lit("own")).otherwise(pl.lit("random"))
-        swapped = {"steering": rows.with_columns(label.alias("direction.control"))}
-        results.append(judge(lock, swapped.__getitem__))
-    header("With a random direction as the example's own", "Passes")
-    verdicts = {
-        name: [result["endpoints"][name]["verdict"] for result in results]
-        for name in ("moves-the-answer", "beats-random")
-    }
-    for name, found in (verdicts | {"The study": [r["verdict"] for r in results]}).items():
-        row(name, f"{found.count('pass')} of {len(found)} ({found.count('pass') / len(found):.1%})")
+def test_table(studies):
+    header("Test", *(f"{n} units" for n in SIZES))
+    cells = {name: partial(rejections, name, test) for name, test in TESTS.items()}
+    for name, cell in (cells | {"Structured, shared donors": structured}).items():
+        row(name, *(f"{cell(studies, n):.1%}" for n in SIZES))
+
+
+def simulated(measure, world, effect, studies):
+    """Every form of a design sees the same studies."""
+    rng = np.random.default_rng(0)
+    return np.array([measure(world(rng, effect), study) for study in range(studies)])
+
+
+def passes(form, bound, world, effect, studies):
+    """How often p ≤ 0.05 or, with a bound, the lower limit is above it."""
+    if bound is None:
+        return f"{np.mean(simulated(form.p, world, effect, studies) <= ALPHA):.1%}"
+    return f"{np.mean(simulated(form.limits, world, effect, studies)[:, 0] > bound):.1%}"
+
+
+BOTH, FLIP = ["a", "b"], {"method": "sign_flip"}
+PERMUTE = {"method": "permutation", "relabel": "side", "alternative": "two_sided"}
+CHANCE = {"method": "score", "null": 0.5}
+AS_UNITS, TWO_WAY = Form(test=FLIP, version=1), Form(cluster=BOTH, test=FLIP)
+
+
+def versions(*fields, **named):
+    return Form(*fields, **named, version=1), Form(*fields, **named)
+
+
+DESIGNS = {
+    # The world, an effect, the lower limit's bound or None for a test, and the two forms.
+    "12 prompts × 12 donors": (designs.crossed(12, 12), 1, None, AS_UNITS, TWO_WAY),
+    "The same, against clustering by prompt": (
+        designs.crossed(12, 12),
+        1,
+        None,
+        Form(cluster="a", test=FLIP, version=1),
+        TWO_WAY,
+    ),
+    "The same, lower limit > 0": (designs.crossed(12, 12), 1, 0, AS_UNITS, TWO_WAY),
+    "The same, with nothing shared": (designs.crossed(12, 12, 0, 0), 0.25, None, AS_UNITS, TWO_WAY),
+    "The same, a difference between prompts": (
+        designs.crossed(12, 12, sided=True),
+        2,
+        None,
+        Form("difference", test=PERMUTE, version=1),
+        Form("difference", BOTH, PERMUTE),
+    ),
+    "The same, a share's lower limit > ½": (
+        designs.hits(designs.crossed(12, 12)),
+        2,
+        0.5,
+        Form("share", version=1),
+        Form("share", BOTH),
+    ),
+    "30 items × 4 templates, template SD 0.5": (
+        designs.crossed(30, 4, 1, 0.5),
+        1,
+        None,
+        AS_UNITS,
+        TWO_WAY,
+    ),
+    "The 15 pairs of 6 members": (designs.pairs(6), 2, None, AS_UNITS, TWO_WAY),
+    "The same, member SD 0.5": (designs.pairs(6, 0.5), 1, None, AS_UNITS, TWO_WAY),
+    "12 prompts as each other's donors": (
+        designs.pairs(12, ordered=True),
+        1.5,
+        None,
+        AS_UNITS,
+        TWO_WAY,
+    ),
+    "AUC's lower limit > ½, 4 families of 5": (
+        designs.families(4, True),
+        3,
+        0.5,
+        *versions("auc", "a"),
+    ),
+    "The same, 12 families": (designs.families(12, True), 2, 0.5, *versions("auc", "a")),
+    "Median's lower limit > 0, 4 families of 5": (
+        designs.families(4),
+        1,
+        0,
+        *versions("median", "a"),
+    ),
+    "The same, 12 families ": (designs.families(12), 1, 0, *versions("median", "a")),
+    "The same, 2 units": (designs.normal(2), 1, 0, *versions("median")),
+    "Accuracy's lower limit > ½, 4 families of 5": (
+        designs.hits(designs.families(4)),
+        1,
+        0.5,
+        *versions("accuracy", "a"),
+    ),
+    "The same, 12 families  ": (
+        designs.hits(designs.families(12)),
+        1,
+        0.5,
+        *versions("accuracy", "a"),
+    ),
+    "Permuting 5 against 20, SDs 3 to 1, two-sided": (
+        designs.two_groups(5, 20, 3),
+        4,
+        None,
+        *versions("difference", test=PERMUTE),
+    ),
+    "The same, equal SDs": (
+        designs.two_groups(5, 20),
+        1.5,
+        None,
+        *versions("difference", test=PERMUTE),
+    ),
+    "The same, SDs 3 to 1, against the t test": (
+        designs.two_groups(5, 20, 3),
+        4,
+        None,
+        Form("difference", test=PERMUTE, version=1),
+        Form("difference", test={"method": "t", "alternative": "two_sided"}),
+    ),
+    "The same, permuting an AUC": (
+        designs.two_groups(5, 20, 3),
+        4,
+        None,
+        *versions("auc", test=PERMUTE),
+    ),
+    "12 left-skewed lognormal values: sign-flip, then `bootstrap_t`": (
+        designs.left_skewed(12),
+        1,
+        None,
+        AS_UNITS,
+        Form(test={"method": "bootstrap_t"}),
+    ),
+    "The same, 50 values": (
+        designs.left_skewed(50),
+        1,
+        None,
+        AS_UNITS,
+        Form(test={"method": "bootstrap_t"}),
+    ),
+    "The same, 12 normal values": (
+        designs.normal(12),
+        0.8,
+        None,
+        AS_UNITS,
+        Form(test={"method": "bootstrap_t"}),
+    ),
+    "20 values of 0 or 1: sign-flip about 0, then `score` against ½": (
+        designs.hits(designs.normal(20)),
+        0.8,
+        None,
+        AS_UNITS,
+        Form("share", test=CHANCE),
+    ),
+}
+
+
+def design_table(studies):
+    header(
+        "Design",
+        "Nominal",
+        "Noise, plain",
+        "Noise, sound",
+        "Effect",
+        "Power, plain",
+        "Power, sound",
+    )
+    for name, (world, effect, bound, *forms) in DESIGNS.items():
+        noise, power = ([passes(f, bound, world, e, studies) for f in forms] for e in (0, effect))
+        row(name.strip(), "5%" if bound is None else "2.5%", *noise, f"{effect:g}", *power)
+
+
+def stronger_table(studies):
+    effects = (0, 0.5, 1, 2, 3, 5)
+    header("Lower limit > ½", *(f"d = {effect}" for effect in effects))
+    for name, world, forms in (
+        ("AUC, 10 against 10", designs.two_groups(10, 10), versions("auc")),
+        ("Share, 10 families of 5", designs.hits(designs.families(10)), versions("share", "a")),
+    ):
+        for version, form in enumerate(forms, 1):
+            row(
+                f"{name}, version {version}",
+                *(passes(form, 0.5, world, e, studies) for e in effects),
+            )
+
+
+def coverage(form, world, effect, truth, studies):
+    """The share of intervals that hold the truth, and their median width."""
+    lower, upper = simulated(form.limits, world, effect, studies).T
+    width = np.quantile(upper - lower, 0.5, method="lower")
+    return f"{np.mean((lower <= truth) & (truth <= upper)):.1%} ({width:.2f})".replace("inf", "∞")
+
+
+def ratio_table(studies):
+    header("A restored share of 0.8, 20 units", "SD of the estimate", "Coverage (width)")
+    for name, form, world in (
+        ("Mean of ratios", Form(), designs.restored(20, as_ratios=True)),
+        ("Ratio of means", Form("ratio"), designs.restored(20)),
+    ):
+        estimates = simulated(
+            lambda columns, _, form=form: form.sample(columns).statistic.estimate(),
+            world,
+            0.8,
+            studies,
+        )
+        row(name, f"{estimates.std():.2f}", coverage(form, world, 0.8, 0.8, studies))
+
+
+def mean_table(studies):
+    sizes = (4, 6, 10, 30)
+    header("Mean", *(f"{n} units" for n in sizes))
+    for name, world in (
+        ("normal", designs.normal),
+        ("exponential", partial(designs.left_skewed, kind="exponential")),
+        ("lognormal", designs.left_skewed),
+    ):
+        for method in ("t", "studentized"):
+            form = Form(method=method)
+            row(f"`{method}`, {name}", *(coverage(form, world(n), 0, 0, studies) for n in sizes))
+
+
+INTERVALS = {
+    # The world of a size, its effect, the true value, and the two forms.
+    "Mean, `percentile`": (designs.normal, 0, 0, *versions(method="percentile")),
+    "Mean, families": (designs.families, 0, 0, *versions(cluster="a")),
+    "Mean, families, two stages": (designs.families, 0, 0, *versions(cluster="a", stages=2)),
+    "Difference, unequal variances": (
+        lambda n: designs.two_groups(n // 3, n - n // 3, 3),
+        0,
+        0,
+        *versions("difference"),
+    ),
+    "Median": (designs.normal, 0, 0, *versions("median")),
+    "Median, families": (designs.families, 0, 0, *versions("median", "a")),
+    "AUC of 0.76": (
+        lambda n: designs.two_groups(n // 2, n // 2),
+        1,
+        designs.auc_of(1),
+        *versions("auc"),
+    ),
+    "AUC of 0.76, families": (
+        partial(designs.families, sided=True),
+        1,
+        designs.auc_of(1),
+        *versions("auc", "a"),
+    ),
+    "Share of 0.84": (lambda n: designs.hits(designs.normal(n)), 1, ndtr(1), *versions("share")),
+    "Share of 0.84, families": (
+        lambda n: designs.hits(designs.families(n)),
+        1,
+        ndtr(1),
+        *versions("share", "a"),
+    ),
+    "Spearman of 0.5": (designs.correlated, 0.5, 0.5, *versions("spearman")),
+    "Macro-F1 of 0.7": (designs.guesses, 0.7, 0.7, *versions("macro_f1")),
+    "Kappa of 0.5": (designs.ratings, 0.5, 0.5, *versions("fleiss_kappa")),
+}
+
+
+def interval_table(studies):
+    header("Interval", *(f"{n} units" for n in SIZES))
+    for name, (world, effect, truth, *forms) in INTERVALS.items():
+        cells = ([coverage(f, world(n), effect, truth, studies) for f in forms] for n in SIZES)
+        row(name, *map(" → ".join, cells))
+
+
+TABLES = {
+    "designs": design_table,
+    "stronger": stronger_table,
+    "ratio": ratio_table,
+    "means": mean_table,
+    "intervals": interval_table,
+    "tests": test_table,
+}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--studies", type=int, default=5000)
-    parser.add_argument("--example", type=Path, help="a workspace that holds the finished demo")
+    parser.add_argument("--studies", type=int, default=2000)
+    parser.add_argument("tables", nargs="*", choices=TABLES)
     given = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        if not given.example:
-            Workspace.demo(Path(folder, "demo"))
-        impostors(Workspace(given.example or Path(folder, "demo")))
-    for title, methods, event in (("Interval", INTERVALS, covers), ("Test", TESTS, rejects)):
+    for name in given.tables or TABLES:
+        TABLES[name](given.studies)
         print()
-        header(title, *(f"{n} units" for n in SIZES))
-        cells = {name: partial(rate, name, method, event) for name, method in methods.items()}
-        if methods is TESTS:
-            cells["Structured, shared donors"] = structured
-        for name, cell in cells.items():
-            row(name, *(f"{cell(given.studies, n):.1%}" for n in SIZES))
 
 
 if __name__ == "__main__":

@@ -47,7 +47,8 @@ def evaluate(endpoint: Endpoint, context: Context, seed: int) -> Evaluation:
     points = []
     for level, part, sample in zip(curve.levels, curve.parts, curve.samples, strict=True):
         estimate, stream = sample.statistic.estimate(), Stream(seed, endpoint.id, "interval")
-        limits = interval_of(sample, endpoint.interval, stream) if endpoint.interval else None
+        spec = endpoint.interval
+        limits = interval_of(sample, spec, stream, context.methods) if spec else None
         without = _leave_out(part, endpoint, endpoint.leave_out) if endpoint.leave_out else None
         units = len(sample.sheet.frame)
         points.append(Point(level, estimate, units, sample.independent, limits, without))
@@ -78,7 +79,7 @@ def unit_values(endpoint: Endpoint, curve: Curve) -> pl.DataFrame:
     """The values, with every column that the statistic, interval and test read."""
     read = [
         "words",
-        endpoint.cluster,
+        *endpoint.clusters,
         endpoint.leave_out,
         getattr(endpoint.statistic, "column", None),
         *(endpoint.interval.strata if endpoint.interval else ()),

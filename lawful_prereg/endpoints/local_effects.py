@@ -105,8 +105,8 @@ def _trace(
                 return None
         points = per_group(context.groups(fixed, [*context.apart])[1], units)
         clusters: Ints | None = np.arange(units.max() + 1)
-        if endpoint.cluster:
-            clusters = per_group(context.groups(fixed, [endpoint.cluster])[1], units)
+        if endpoint.clusters:
+            clusters = per_group(context.groups(fixed, endpoint.clusters)[1], units)
     except InvalidInput:
         return None
     return None if points is None or clusters is None else (units, points, clusters)

@@ -9,10 +9,11 @@ from lawful_prereg.endpoints.matching import among, require_comparable
 from lawful_prereg.endpoints.sheet import VALUE, Sheet, codes, first_rows, group_ids
 from lawful_prereg.errors import InvalidInput, show
 from lawful_prereg.spec import inference
-from lawful_prereg.spec.endpoints import Endpoint
+from lawful_prereg.spec.endpoints import LEAST, Endpoint
 from lawful_prereg.spec.steps import listed
 from lawful_prereg.stats import statistics
 from lawful_prereg.stats.arrays import Floats, Ints, group_means, per_group
+from lawful_prereg.stats.dependence import Dependence, OneWay, TwoWay
 
 
 @dataclass(frozen=True)
@@ -25,9 +26,17 @@ class Sample:
     """Of each unit, where two groups are compared."""
     of_clusters: bool = False
     """Whether the statistic's units are the clusters' means."""
+    members: Ints | None = None
+    """With two cluster columns, [units, 2]: each unit's levels, in codes that the columns share.
+    `clusters` are then the pairs of levels."""
+    bounded: bool = False
+    """Whether the statistic lies between `statistic.least` and 1."""
 
     @property
     def independent(self) -> int:
+        """The units, the clusters, or the levels of the cluster column that has fewer."""
+        if self.members is not None:
+            return min(len(np.unique(column)) for column in self.members.T)
         return len(self.sheet.frame) if self.clusters is None else int(self.clusters.max()) + 1
 
     def ids(self, names: list[str]) -> Ints:
@@ -38,9 +47,35 @@ class Sample:
         """Codes of the units, as codes of whatever the statistic is computed on."""
         return _by_cluster(ids, self.clusters, what) if self.of_clusters else ids
 
+    def dependence(self, strata: list[str]) -> Dependence:
+        """How the statistic's units depend on each other, for a method in closed form."""
+        sides = None if self.sides is None else self.for_statistic(self.sides, "the group")
+        if self.members is not None:
+            columns = [self.for_statistic(column, "cluster") for column in self.members.T]
+            return TwoWay(np.column_stack(columns), sides)
+        clusters = self.clusters
+        if clusters is None or self.of_clusters:
+            clusters = np.arange(self.statistic.units)
+        layers = self.for_statistic(self.ids(strata), "interval.strata") if strata else None
+        return OneWay(clusters, sides, layers)
+
 
 def draw_sample(sheet: Sheet, endpoint: Endpoint) -> Sample:
     """`sheet` has one row for each unit (and rater), in the order of the units."""
+    sample = _one_way_sample(sheet, endpoint)
+    members = _members(sample.sheet, endpoint.clusters) if endpoint.two_way else None
+    return replace(sample, members=members, bounded=endpoint.statistic.method in LEAST)
+
+
+def _members(sheet: Sheet, names: list[str]) -> Ints:
+    """Equal levels of the two columns are one member."""
+    columns = [sheet.frame[sheet.column(name)] for name in names]
+    if columns[0].name == columns[1].name:
+        raise InvalidInput(f"cluster names {columns[0].name} twice")
+    return codes(pl.concat([column.cast(pl.String) for column in columns])).reshape(2, -1).T
+
+
+def _one_way_sample(sheet: Sheet, endpoint: Endpoint) -> Sample:
     spec, votes = endpoint.statistic, None
     if isinstance(spec, inference.Kappa):
         units, choices = (
@@ -51,8 +86,8 @@ def draw_sample(sheet: Sheet, endpoint: Endpoint) -> Sample:
         np.add.at(votes, (units, choices), 1)
         sheet = replace(sheet, frame=sheet.frame[first_rows(units)])
     clusters = None
-    if endpoint.cluster:
-        clusters = codes(sheet.complete(*sheet.keys([endpoint.cluster])))
+    if columns := [sheet.complete(column).name for column in sheet.keys(endpoint.clusters)]:
+        clusters = group_ids(sheet.frame, columns)
 
     def pooled(values: Floats) -> Floats:
         return values if clusters is None else group_means(values, clusters)
@@ -95,6 +130,8 @@ def _against(sheet: Sheet, spec: inference.Against) -> statistics.Statistic:
     column = sheet.column(spec.column)
     if spec.method == "spearman":
         return statistics.Spearman(sheet.numbers(), sheet.numbers(column))
+    if spec.method == "ratio":
+        return statistics.Ratio(sheet.numbers(), sheet.numbers(column))
     truth = sheet.complete(column)
     truth = truth if truth.dtype == pl.String else truth.cast(pl.Float64)
     require_comparable(sheet.frame[VALUE], truth)

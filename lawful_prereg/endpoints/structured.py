@@ -151,8 +151,8 @@ def _places(sheet: Sheet, moved: str, by: str, each: pl.DataFrame, label: str, e
 def _statistics(units: Sheet, endpoint: Endpoint, curve: Curve, apart: list[str]) -> Floats:
     if endpoint.statistic.method in ("mean", "share"):
         values, ids = units.numbers(), group_ids(units.frame, apart)
-        if endpoint.cluster:
-            clusters = group_ids(units.frame, [*apart, units.column(endpoint.cluster)])
+        if endpoint.clusters:
+            clusters = group_ids(units.frame, [*apart, *map(units.column, endpoint.clusters)])
             values, ids = group_means(values, clusters), ids[first_rows(clusters)]
         return group_means(values, ids)
     if isinstance(spec := endpoint.statistic, Against) and spec.method == "accuracy":

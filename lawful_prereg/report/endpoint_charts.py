@@ -19,6 +19,7 @@ from lawful_prereg.text import Json
 _MOST_ROWS = 16
 _NAMES = {
     "difference": "difference of means",
+    "ratio": "ratio of means",
     "auc": "ROC AUC",
     "spearman": "Spearman's correlation",
     "macro_f1": "macro-F1",
@@ -59,14 +60,16 @@ def selection_chart(selection: Selection, outcome: Json) -> Chart:
 def null_sd(endpoint: Endpoint, units: pl.DataFrame) -> float | None:
     """The null's exact standard deviation, where the unit values give it in closed form."""
     test, statistic, values = endpoint.test, endpoint.statistic, units[VALUE]
+    if endpoint.two_way:
+        return None
     if isinstance(test, inference.SignFlip | inference.McNemar) and not endpoint.maximum:
-        if endpoint.cluster:
-            groups = units.group_by(_column(units, endpoint.cluster), maintain_order=True)
+        if endpoint.clusters:
+            groups = units.group_by(_column(units, *endpoint.clusters), maintain_order=True)
             values = groups.agg(pl.col(VALUE).mean())[VALUE]
-        return math.hypot(*values) / len(values)
+        return math.hypot(*(values - (endpoint.null or 0))) / len(values)
     if not isinstance(test, inference.Permutation):
         return None
-    if test.within or test.maximum or endpoint.cluster:
+    if test.within or test.maximum or endpoint.clusters:
         return None
     if not isinstance(statistic, inference.TwoGroups):
         return (len(units) - 1) ** -0.5 if statistic.method == "spearman" else None
@@ -119,7 +122,7 @@ def _single(
                     ).alias(column)
                 )
             first: Panel = Strips(f"{value}, by {statistic.column}", _by(units, column))
-        case inference.Against() if statistic.method == "spearman":
+        case inference.Against() if statistic.method in ("spearman", "ratio"):
             x = units[_column(units, statistic.column)].to_list()
             points = Series("", x, units[VALUE].to_list(), "points")
             first = Curves(statistic.column, value, [points])
@@ -138,7 +141,7 @@ def _unit_strips(endpoint: Endpoint, units: pl.DataFrame) -> tuple[list[Strip], 
         rows = units.select(*keys, VALUE).iter_rows()
         return [Strip(", ".join(map(level, row[:-1])), [row[-1]]) for row in rows], ""
     labels = [column for column in units.columns if column not in (VALUE, SHOWN)]
-    labels += [_column(units, endpoint.cluster)] if endpoint.cluster else []
+    labels += [_column(units, name) for name in endpoint.clusters]
     classes = [c for c in reversed(labels) if 1 < units[c].n_unique() <= _MOST_ROWS]
     if classes:
         return _by(units, classes[0]), f", by {classes[0]}"

@@ -113,6 +113,8 @@ def _analysis(lock: Lock) -> Iterator[str]:
         "The study passes if every primary endpoint does. It is void if a validity endpoint fails. "
         "No row is left out but by the steps below."
     )
+    if any(e.role == "primary" and e.smallest_effect is not None for e in spec.items):
+        yield "It is inconclusive if a primary endpoint is, and none fails or is void."
     for endpoint in spec.items:
         yield f"### {plain(endpoint.id)} ({endpoint.role})"
         described = sentences.describe_endpoint(endpoint), sentences.describe_rule(endpoint)

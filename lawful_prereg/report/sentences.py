@@ -3,12 +3,13 @@
 from lawful_prereg.report import array_sentences, word_sentences
 from lawful_prereg.spec import array_steps, inference, steps
 from lawful_prereg.spec.conditions import Match, as_condition
-from lawful_prereg.spec.endpoints import Endpoint, Selection
+from lawful_prereg.spec.endpoints import LEAST, Endpoint, Selection
 from lawful_prereg.spec.prompts import as_text
 from lawful_prereg.text import after
 
 _STATISTICS = {
     "difference": "the difference of means",
+    "ratio": "the ratio of its mean to the mean of",
     "auc": "the ROC AUC",
     "spearman": "Spearman's correlation with",
     "accuracy": "the accuracy against",
@@ -16,6 +17,9 @@ _STATISTICS = {
 }
 _TESTS = {
     "sign_flip": "a sign-flip test",
+    "t": "a t test",
+    "bootstrap_t": "a bootstrap-t test",
+    "score": "a score test",
     "permutation": "a permutation test",
     "structured": "a structured permutation test",
     "shuffle": "a test that shuffles the values",
@@ -28,37 +32,72 @@ _QUANTITIES = {"estimate": "the estimate", "lower": "the lower limit", "upper": 
 
 def describe_endpoint(endpoint: Endpoint) -> str:
     over = f", separately for each {endpoint.over}" if endpoint.over else ""
-    cluster = f" (clustered by {endpoint.cluster})" if endpoint.cluster else ""
+    cluster = f" (clustered by {' and '.join(endpoint.clusters)})" if endpoint.clusters else ""
     parts = [
         f"{describe_pipeline(endpoint)}.",
         f"With one value for each {' and '.join(endpoint.units)}{cluster}, report "
         f"{_statistic(endpoint.statistic)}{over}.",
     ]
     if interval := endpoint.interval:
-        strata = after("stratified by", interval.strata)
-        method = (
-            "Clopper-Pearson interval"
-            if interval.method == "clopper_pearson"
-            else f"{interval.method}{' two-stage' * (interval.stages == 2)} bootstrap interval "
-            f"({interval.resamples:,} resamples{',' * bool(strata)}{strata})"
-        )
-        parts.append(f"Give a {100 * interval.level:g}% {method}.")
+        parts.append(f"Give a {100 * interval.level:g}% {_interval(endpoint, interval)}.")
     if test := endpoint.test:
-        moved = f" of {test.relabel}" if hasattr(test, "relabel") else ""
-        if isinstance(test, inference.Structured):
-            followers = [f"{other.relabel} of {other.entity}" for other in test.also]
-            moved += f" between the levels of {test.entity}{after('along with', followers)}"
-        moved += f" before {test.before}" if hasattr(test, "before") else ""
-        moved += after("within", getattr(test, "within", []))
-        moved += f", on the maximum over {endpoint.over}" * endpoint.maximum
-        parts.append(f"Use {_TESTS[test.method]}{moved}, {_SIDES[test.alternative]}.")
+        maximum = f", on the maximum over {endpoint.over}" * endpoint.maximum
+        parts.append(f"Use {_test(endpoint, test)}{maximum}, {_SIDES[test.alternative]}.")
     return " ".join(parts)
+
+
+def _closed_form(endpoint: Endpoint) -> str:
+    return "score" if endpoint.statistic.method in (*LEAST, "median") else "t"
+
+
+def _interval(endpoint: Endpoint, interval: inference.Interval) -> str:
+    if interval.method == "clopper_pearson":
+        return "Clopper-Pearson interval"
+    strata = after("stratified by", interval.strata)
+    closed = f"{_closed_form(endpoint)} interval"
+    if interval.method in ("t", "score") or endpoint.two_way:
+        return closed + strata
+    bootstrap = (
+        f"{' two-stage' * (interval.stages == 2)} bootstrap interval "
+        f"({interval.resamples:,} resamples{',' * bool(strata)}{strata})"
+    )
+    if interval.method == "auto":
+        enough = f"{inference.BOOTSTRAP_FROM} or more independent units in each group"
+        return f"{closed} or, with {enough}, a studentized{bootstrap}"
+    return f"{interval.method}{bootstrap}"
+
+
+def _test(endpoint: Endpoint, test: inference.Test) -> str:
+    method: str = test.method
+    if endpoint.two_way and method in ("sign_flip", "permutation"):
+        method = _closed_form(endpoint)
+    if method == "sign_flip":
+        return f"{_TESTS[method]} of whether the values are symmetric about {endpoint.null:g}"
+    if method in ("t", "bootstrap_t", "score"):
+        return f"{_TESTS[method]} against {endpoint.null:g}"
+    moved = f" of {test.relabel}" if hasattr(test, "relabel") else ""
+    if isinstance(test, inference.Structured):
+        followers = [f"{other.relabel} of {other.entity}" for other in test.also]
+        moved += f" between the levels of {test.entity}{after('along with', followers)}"
+    moved += f" before {test.before}" if hasattr(test, "before") else ""
+    return _TESTS[method] + moved + after("within", getattr(test, "within", []))
 
 
 def describe_rule(endpoint: Endpoint) -> str:
     rules = [f"{_QUANTITIES.get(name, name)} {bounds}" for name, bounds in endpoint.pass_if.items()]
     everywhere = f" at every {endpoint.over}" * bool(endpoint.over and not endpoint.maximum)
-    return f"It passes if {' and '.join(rules)}{everywhere}." if rules else "It has no rule."
+    if not rules:
+        return "It has no rule."
+    passes = f"It passes if {' and '.join(rules)}{everywhere}."
+    if (effect := endpoint.smallest_effect) is None:
+        return passes
+    (direction,) = endpoint.directions
+    beyond = {"greater": "and above", "less": "and below", "two_sided": "in either direction"}
+    where = f" at {'every' if endpoint.maximum else 'such a'} {endpoint.over}" * bool(endpoint.over)
+    return (
+        f"{passes} Where that does not hold, it fails if the interval rules out an effect of "
+        f"{effect:g} {beyond[direction]}{where}, and is inconclusive otherwise."
+    )
 
 
 def describe_selection(selection: Selection) -> str:

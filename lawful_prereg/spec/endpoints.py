@@ -2,24 +2,35 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from lawful_prereg.spec.array_steps import Classifier
-from lawful_prereg.spec.base import DEFAULTS, File, Name, Names, Spec, Text, exactly_one
+from lawful_prereg.spec.base import DEFAULTS, File, Name, Names, Spec, Text, distinct, exactly_one
 from lawful_prereg.spec.conditions import Bounds
-from lawful_prereg.spec.inference import Interval, Permutation, Statistic, Test
+from lawful_prereg.spec.inference import Interval, Permutation, Score, SignFlip, Statistic, Test
 from lawful_prereg.spec.steps import Columns, Pipeline
 
+LEAST = {"share": 0, "accuracy": 0, "auc": 0, "macro_f1": 0, "spearman": -1, "fleiss_kappa": -1}
+"""The least value of each statistic whose greatest is 1."""
+_NO_EFFECT = {"mean": 0.0, "difference": 0.0, "spearman": 0.0, "auc": 0.5}
 _TESTS: dict[str | None, tuple[str, ...]] = {
-    "sign_flip": ("mean",),
+    "sign_flip": ("mean", "share"),
+    "t": ("mean", "difference", "ratio"),
+    "bootstrap_t": ("mean",),
+    "score": (*LEAST,),
     "mcnemar": ("mean",),
     "permutation": ("difference", "auc", "spearman", "accuracy", "macro_f1"),
     "circular_shift": ("spearman",),
 }
 _INTERVALS: dict[str | None, tuple[str, ...]] = {
     "clopper_pearson": ("share", "accuracy"),
+    "auto": ("mean", "difference"),
+    "t": ("mean", "difference", "ratio"),
+    "score": (*LEAST, "median"),
     "studentized": ("mean", "difference", "share"),
 }
+"""The first that suits a statistic is its default."""
+_Clusters = Annotated[list[Text], Field(min_length=1, max_length=2), AfterValidator(distinct)]
 
 
 class Endpoint(Pipeline):
@@ -28,8 +39,9 @@ class Endpoint(Pipeline):
     description: str = ""
     unit: Text | Annotated[Columns, Field(min_length=1)]
     """The steps must end with exactly one value for each."""
-    cluster: Text | None = None
-    """Where units are dependent: the column whose levels are not. Whole clusters are resampled."""
+    cluster_: Text | _Clusters | None = Field(default=None, alias="cluster")
+    """Where units are dependent: the column whose levels are not. With two columns, such as prompt
+    and donor, units are dependent where they share a level, whichever column holds it."""
     over: Text | None = None
     """Repeat the endpoint for each level of this column, giving a curve."""
     leave_out: Text | None = None
@@ -40,6 +52,9 @@ class Endpoint(Pipeline):
     interval: Interval | None = None
     test: Test | None = None
     pass_if: dict[Literal["estimate", "lower", "upper", "p"], Bounds] = {}
+    smallest_effect: float | None = None
+    """The value of the statistic, nearest to no effect, that would still matter. A rule that is
+    not met is then `inconclusive`, unless the interval rules this value out."""
     suggested_by: Name | None = None
     """An earlier study whose data suggested this endpoint. It can only weaken the evidence."""
 
@@ -49,7 +64,33 @@ class Endpoint(Pipeline):
 
     @property
     def clusters(self) -> list[str]:
-        return [self.cluster] if self.cluster else []
+        return [self.cluster_] if isinstance(self.cluster_, str) else self.cluster_ or []
+
+    @property
+    def cluster(self) -> str | None:
+        """The first cluster column."""
+        return self.clusters[0] if self.clusters else None
+
+    @property
+    def two_way(self) -> bool:
+        return len(self.clusters) == 2
+
+    @property
+    def directions(self) -> set[str]:
+        """Where the rule looks for an effect: `greater`, `less` or `two_sided`."""
+        found: set[str] = {self.test.alternative} if self.test and "p" in self.pass_if else set()
+        for name, bounds in self.pass_if.items():
+            if name != "p":
+                found |= {"greater"} if (bounds.gt, bounds.ge) != (None, None) else set()
+                found |= {"less"} if (bounds.lt, bounds.le) != (None, None) else set()
+        return found - {"two_sided"} or found
+
+    @property
+    def null(self) -> float | None:
+        """The statistic under the test's null, where that is known before the data are."""
+        if not self.test or self.test.method in ("structured", "shuffle"):
+            return None
+        return getattr(self.test, "null", _NO_EFFECT.get(self.statistic.method))
 
     @property
     def maximum(self) -> bool:
@@ -84,12 +125,77 @@ class Endpoint(Pipeline):
             raise ValueError("the best point's interval ignores that it was chosen; use pass_if.p")
         if self.role == "validity" and not self.pass_if:
             raise ValueError("a validity endpoint needs pass_if")
-        if self.interval and self.interval.stages == 2 and not self.cluster:
+        if self.interval and self.interval.stages == 2 and not self.clusters:
             raise ValueError("interval.stages 2 needs `cluster`")
-        if self.interval and self.interval.method == "clopper_pearson" and self.cluster:
+        if self.interval and self.interval.method == "clopper_pearson" and self.clusters:
             raise ValueError("clopper_pearson needs independent units; it takes no cluster")
-        if self.cluster and self.test and self.test.method in ("mcnemar", "circular_shift"):
+        if self.clusters and self.test and self.test.method in ("mcnemar", "circular_shift"):
             raise ValueError(f"{self.test.method} takes no cluster")
+        if self.interval and self.interval.stages == 2 and self.interval.method in ("t", "score"):
+            raise ValueError(f"a {self.interval.method} interval does not resample; drop `stages`")
+        return self
+
+    @model_validator(mode="after")
+    def _null_fits(self) -> Self:
+        test, statistic = self.test, self.statistic.method
+        if isinstance(test, Score) and test.null <= LEAST[statistic]:
+            raise ValueError(f"test.null must lie between {LEAST[statistic]} and 1")
+        if isinstance(test, SignFlip) and statistic == "share" and test.null != 0.5:
+            raise ValueError(
+                "0/1 values can be symmetric only about 0.5: give test.null 0.5, or use the score "
+                "test with the share that chance would give as its null"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _two_way_fits(self) -> Self:
+        if not self.two_way:
+            return self
+        if self.interval and (self.interval.stages == 2 or self.interval.strata):
+            raise ValueError("with two cluster columns an interval takes no stages or strata")
+        if self.test and self.test.method == "bootstrap_t":
+            raise ValueError("bootstrap_t takes one cluster column; use the t test")
+        if isinstance(self.test, Permutation) and self.test.within:
+            raise ValueError(
+                "with two cluster columns a permutation takes no `within`; take a contrast in "
+                "each block, and test its mean"
+            )
+        if isinstance(self.test, Permutation) and self.null is None:
+            raise ValueError(
+                f"with two cluster columns, test the {self.statistic.method} with the score test "
+                "and give chance as its null"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _smallest_effect_fits(self) -> Self:
+        if (effect := self.smallest_effect) is None:
+            return self
+        if not self.interval or not self.pass_if:
+            raise ValueError("smallest_effect needs pass_if, and an interval that can rule it out")
+        if len(self.directions) > 1:
+            raise ValueError(
+                "smallest_effect needs a rule that looks in one direction; this one bounds the "
+                "statistic on both sides"
+            )
+        statistic, (direction,) = self.statistic.method, self.directions
+        if statistic in LEAST and not LEAST[statistic] <= effect <= 1:
+            raise ValueError(f"smallest_effect must lie between {LEAST[statistic]} and 1")
+        marks = [self.null] if "p" in self.pass_if and self.null is not None else []
+        for name in self.pass_if.keys() & {"lower", "upper"}:
+            marks += [bound for _, bound in self.pass_if[name].limits()]
+        if "estimate" in self.pass_if and not marks and statistic in _NO_EFFECT:
+            # The rule's own bound may be the smallest effect, so only the wrong sign is an error.
+            nothing = _NO_EFFECT[statistic]
+            marks += [] if self.pass_if["estimate"].holds(nothing) else [nothing]
+        for mark in sorted(marks):
+            beyond = {"greater": effect > mark, "less": effect < mark, "two_sided": effect != mark}
+            if not beyond[direction]:
+                side = {"greater": "above", "less": "below", "two_sided": "away from"}[direction]
+                raise ValueError(
+                    f"smallest_effect is a value of the {statistic}, and must lie {side} "
+                    f"{mark:g}, where the rule looks"
+                )
         return self
 
     def with_defaults(self, defaults: int = DEFAULTS) -> Self:
@@ -97,8 +203,12 @@ class Endpoint(Pipeline):
         if not self.interval or self.interval.method:
             return self
         suited = [name for name, fits in _INTERVALS.items() if self.statistic.method in fits]
-        if self.cluster and "clopper_pearson" in suited:
+        if self.clusters and "clopper_pearson" in suited:
             suited.remove("clopper_pearson")
+        if defaults == 1 and self.statistic.method != "ratio":
+            suited = [name for name in suited if name in ("clopper_pearson", "studentized")]
+        elif self.interval.stages == 2:
+            suited = [name for name in suited if name == "auto"]
         method = suited[0] if suited else "percentile"
         return self.model_copy(
             update={"interval": self.interval.model_copy(update={"method": method})}

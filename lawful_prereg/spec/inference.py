@@ -8,6 +8,8 @@ from lawful_prereg.spec.base import MAX_RESAMPLES, Spec, Text
 from lawful_prereg.spec.steps import Columns, Sides
 
 Resamples = Annotated[int, Field(ge=100, le=MAX_RESAMPLES)]
+BOOTSTRAP_FROM = 10
+"""The independent units in each group from which an `auto` interval is studentized."""
 
 
 class Location(Spec):
@@ -23,9 +25,10 @@ class TwoGroups(Sides):
 
 
 class Against(Spec):
-    """The value against a column: its rank correlate, or the truth that it predicts."""
+    """The value against a column: its rank correlate, the truth that it predicts, or the
+    denominator of a ratio of means."""
 
-    method: Literal["spearman", "accuracy", "macro_f1"]
+    method: Literal["spearman", "accuracy", "macro_f1", "ratio"]
     column: Text
 
 
@@ -40,9 +43,12 @@ Statistic = Annotated[Location | TwoGroups | Against | Kappa, Field(discriminato
 
 
 class Interval(Spec):
-    method: Literal["studentized", "percentile", "clopper_pearson"] | None = None
-    """By default studentized for a mean or difference, Clopper-Pearson for a share of
-    independent units."""
+    method: Literal["auto", "t", "studentized", "score", "clopper_pearson", "percentile"] | None = (
+        None
+    )
+    """By default `auto` for a mean or difference: t below 10 independent units in a group, and
+    studentized from there on. A ratio takes t, a share or accuracy of independent units
+    Clopper-Pearson, and the rest score limits."""
     level: float = Field(default=0.95, ge=0.5, lt=1)
     resamples: Resamples = 30_000
     stages: Literal[1, 2] = 1
@@ -63,9 +69,34 @@ class _Resampled(_Test):
 
 
 class SignFlip(_Resampled):
-    """Null: the units' values are symmetric about 0."""
+    """Null: the units' values are symmetric about `null`. Skewed values can reject it although
+    their mean is `null`."""
 
     method: Literal["sign_flip"]
+    null: float = 0.0
+
+
+class StudentT(_Test):
+    """Null: the mean, difference or ratio is `null`."""
+
+    method: Literal["t"]
+    null: float = 0.0
+
+
+class BootstrapT(_Test):
+    """Null: the mean is `null`. Skewed values mislead it less than a t or sign-flip test."""
+
+    method: Literal["bootstrap_t"]
+    null: float = 0.0
+    resamples: Resamples = 30_000
+
+
+class Score(_Test):
+    """Null: the statistic is `null`. For a share of independent units, the exact binomial test."""
+
+    method: Literal["score"]
+    null: float = Field(gt=-1, lt=1)
+    """The value under no effect, such as 0.5 for a share of right answers among two."""
 
 
 class Permutation(_Resampled):
@@ -114,6 +145,14 @@ class McNemar(_Test):
 
 
 Test = Annotated[
-    SignFlip | Permutation | Structured | Shuffle | CircularShift | McNemar,
+    SignFlip
+    | StudentT
+    | BootstrapT
+    | Score
+    | Permutation
+    | Structured
+    | Shuffle
+    | CircularShift
+    | McNemar,
     Field(discriminator="method"),
 ]

@@ -33,11 +33,13 @@ class Limits:
     upper: float | None
     """None where the limit is unbounded, or the interval degenerate."""
     degenerate: bool = False
-    """The resamples cannot show how much the estimate varies."""
+    """The data cannot show how much the estimate varies."""
     undefined: int = 0
     """Resamples on which the statistic has no value, which are left out."""
     too_few: bool = False
-    """A stratum has one member, so that any data would be degenerate."""
+    """The units are so few that no data could bound the interval."""
+    best: tuple[float, float] | None = None
+    """Where the design caps them: the highest lower limit and the lowest upper limit."""
 
 
 DEGENERATE = Limits(None, None, degenerate=True)
@@ -120,7 +122,7 @@ def percentile_bootstrap(
     defined = values[np.isfinite(values)]
     if 2 * len(defined) < resamples:
         return DEGENERATE
-    return _limits(*_quantiles(defined, level), statistic.scale, resamples - len(defined))
+    return limits_between(*_quantiles(defined, level), statistic.scale, resamples - len(defined))
 
 
 def mean_bootstrap(
@@ -184,7 +186,7 @@ def mean_bootstrap(
     else:
         low, high = _quantiles(shifts, level)
     estimate = float((weights * centres).sum())
-    return _limits((estimate + low) * scale, (estimate + high) * scale, scale)
+    return limits_between((estimate + low) * scale, (estimate + high) * scale, scale)
 
 
 def clopper_pearson(hits: int, trials: int, level: float) -> Limits:
@@ -211,7 +213,8 @@ def _quantiles(values: Floats, level: float) -> tuple[float, float]:
     return at((1 - level) / 2), at((1 + level) / 2)
 
 
-def _limits(lower: float, upper: float, scale: float, undefined: int = 0) -> Limits:
+def limits_between(lower: float, upper: float, scale: float, undefined: int = 0) -> Limits:
+    """Degenerate where the two are equal but for rounding, at the size `scale`."""
     if upper - lower <= TIE * scale:
         return DEGENERATE
     limits = snapped(np.array([lower, upper]), scale).tolist()  # Rounding must not pass `> 0`.

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from lawful_prereg.stats.arrays import Codes, Floats, Ints, batches, dense, per_group, rebatched
-from lawful_prereg.stats.statistics import Labelled, Linear
+from lawful_prereg.stats.statistics import Difference, Labelled, Linear, Welch
 from lawful_prereg.stats.stream import Stream
-from lawful_prereg.stats.tails import Alternative, Tested, tail
+from lawful_prereg.stats.tails import Alternative, Tested, p_from_t, tail
 
 _MOST_ENUMERATED_CELLS = 30_000_000
 
@@ -86,11 +87,14 @@ def permutation(
     stream: Stream,
     blocks: Ints | None = None,
     clusters: Ints | None = None,
+    studentized: bool = False,
 ) -> Tested:
     """Permute the units' labels within blocks. With several points, test the maximum.
 
     Where each cluster has one label, whole clusters trade labels; otherwise labels move only
-    inside their cluster.
+    inside their cluster. With `studentized`, differences are compared as Welch's t, unless a group
+    has one unit and so no variance. That alone still rejects too often where a small group varies
+    more than a large one, so with unequal groups p is at least that of Welch's test.
     """
     first, spread = points[0], None
     labels, blocks = first.labels, np.zeros_like(first.labels) if blocks is None else blocks
@@ -101,12 +105,23 @@ def permutation(
         else:
             labels, blocks, spread = whole, whole_blocks, clusters
     draws = Relabellings(labels, blocks, resamples, stream)
+    pivots = []
+    if studentized and isinstance(first, Difference) and np.bincount(labels, minlength=2).min() > 1:
+        pivots = [Welch(p, dense(blocks)) for p in points if isinstance(p, Difference)]
     if spread is None:
-        null = [_statistics(points, batch) for batch in draws]
+        null = [_statistics([*points, *pivots], batch) for batch in draws]
     else:
         null = [np.stack([p.regrouped(batch[:, spread]) for p in points]) for batch in draws]
+    of_points, of_pivots = np.split(np.hstack(null), [len(points)])
     mirrored = isinstance(first, Linear) and draws.exact and _mirrored(first, draws.by_block)
-    return _tested(points, np.hstack(null), alternative, draws.exact, mirrored)
+    plain = _tested(points, of_points, alternative, draws.exact, mirrored)
+    if not pivots:
+        return plain
+    tested = _tested(pivots, of_pivots, alternative, draws.exact, mirrored)
+    if 2 * labels.sum() != len(labels):
+        t, freedom = pivots[tested.best].observed()
+        tested = replace(tested, p=max(tested.p, p_from_t(t, freedom, alternative)))
+    return replace(tested, null_mean=plain.null_mean)
 
 
 def circular_shift(point: Labelled, alternative: Alternative, reverse: bool) -> Tested:

@@ -2,7 +2,7 @@
 
 `weighted` takes a [units, draws] matrix of how often each unit was drawn, so a bootstrap sorts
 nothing. `relabelled` takes a [draws, units] matrix of label codes. Both give NaN for a draw on
-which the statistic is undefined.
+which the statistic is undefined. `influence` serves the intervals and tests in closed form.
 """
 
 from abc import ABC, abstractmethod
@@ -10,11 +10,14 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from lawful_prereg.stats.arrays import (
+    TIE,
     Codes,
     Floats,
     Ints,
     Undefined,
+    dense,
     finite,
+    group_means,
     magnitude,
     snapped,
     tie_codes,
@@ -28,8 +31,15 @@ class Statistic(ABC):
     centre: float | None = 0.0
     """What "no effect" is for a two-sided test; None where only the null's mean can say."""
 
+    least = 0.0
+    """For a statistic that is at most 1, its least value."""
+
     @abstractmethod
     def weighted(self, counts: Codes) -> Floats: ...
+
+    def influence(self) -> Floats:
+        """For each unit, the derivative of the estimate by how often that unit counts."""
+        raise NotImplementedError
 
     def estimate(self) -> float:
         with np.errstate(all="ignore"):
@@ -107,6 +117,12 @@ def _centred_ranks(codes: Ints) -> Floats:
     return np.asarray(np.cumsum(sizes) - sizes / 2 - len(codes) / 2)
 
 
+def _sum_below(codes: Ints, weights: Floats) -> Floats:
+    """For each unit, the weight of the units with a lower code, ties counting a half."""
+    totals = np.bincount(codes, weights)
+    return np.asarray((np.cumsum(totals) - totals / 2)[codes])
+
+
 class Mean(Statistic):
     def __init__(self, values: Floats) -> None:
         self.values, self.units, self.scale = finite(values), len(values), magnitude(values)
@@ -114,10 +130,33 @@ class Mean(Statistic):
     def weighted(self, counts: Codes) -> Floats:
         return np.asarray(_total(self.values, counts) / counts.sum(axis=0))
 
+    def influence(self) -> Floats:
+        return np.asarray((self.values - self.values.mean()) / self.units)
+
+
+class Ratio(Statistic):
+    """The mean of the values over the mean of the denominators."""
+
+    def __init__(self, values: Floats, denominators: Floats) -> None:
+        self._values, self._denominators = finite(values), finite(denominators)
+        mean = float(denominators.mean())
+        if abs(mean) <= TIE * magnitude(denominators):
+            raise Undefined("the ratio is undefined: the mean of its denominator is 0")
+        self.units, self.scale = len(values), magnitude(values) / abs(mean)
+        self.denominator_shares = denominators / (mean * self.units)
+
+    def weighted(self, counts: Codes) -> Floats:
+        return np.asarray(_total(self._values, counts) / _total(self._denominators, counts))
+
+    def influence(self) -> Floats:
+        shares = self._values / self._denominators.sum()
+        return np.asarray(shares - shares.sum() * self.denominator_shares)
+
 
 class Median(Statistic):
     def __init__(self, values: Floats) -> None:
         self._order = np.argsort(finite(values), kind="stable")
+        self.values = values
         self._sorted, self.units = values[self._order], len(values)
         self.scale = float(np.median(np.abs(values)))
 
@@ -145,6 +184,48 @@ class Difference(Linear):
         )
         return np.asarray(high - low)
 
+    def influence(self) -> Floats:
+        return np.asarray(
+            (self.a - group_means(self.a, self.labels)[self.labels]) * self.s[self.labels]
+        )
+
+
+class Welch(Linear):
+    """A difference in units of Welch's standard error, as t / √(1 + t²): this orders relabellings
+    as t does, and is ±1 where the groups have no variance. Each group needs two units.
+
+    The variances are those about the means of the `blocks`, within which the labels move.
+    """
+
+    def __init__(self, difference: Difference, blocks: Ints) -> None:
+        self.labels, self.units, self.s = difference.labels, difference.units, difference.s
+        spread = magnitude(difference.a) or 1.0
+        self.a, self.scale = difference.a / spread, max(difference.scale / spread, 1.0)
+        residuals = self.a - group_means(self.a, blocks)[blocks]
+        self._powers = np.stack([residuals, residuals**2])
+        self._sizes = np.bincount(self.labels)
+
+    def weighted(self, counts: Codes) -> Floats:
+        raise NotImplementedError
+
+    def relabelled(self, labels: Codes) -> Floats:
+        high = np.einsum("du,ku->kd", labels.astype(np.float64), self._powers)
+        low = self._powers.sum(axis=1, keepdims=True) - high
+        variance = sum(
+            np.maximum(squares - total**2 / size, 0) / (size * (size - 1))
+            for (total, squares), size in zip((low, high), self._sizes, strict=True)
+        )
+        difference = snapped(super().relabelled(labels), self.scale)
+        return np.asarray(difference / np.maximum(np.sqrt(difference**2 + variance), TIE))
+
+    def observed(self) -> tuple[float, float]:
+        """Welch's t itself and its degrees of freedom, for the labels as they are."""
+        groups = [self._powers[0, self.labels == side] for side in (0, 1)]
+        variances = np.array([max(group.var(ddof=1), TIE**2) / len(group) for group in groups])
+        freedom = variances.sum() ** 2 / (variances**2 / (self._sizes - 1)).sum()
+        difference = (self.a * self.s[self.labels]).sum()
+        return float(difference / np.sqrt(variances.sum())), float(freedom)
+
 
 class Auc(Linear):
     """P(a unit labelled 1 is above one labelled 0), ties counting a half."""
@@ -154,7 +235,7 @@ class Auc(Linear):
     def __init__(self, values: Floats, labels: Ints) -> None:
         codes, self.labels, self.units = tie_codes(finite(values)), labels, len(values)
         low, self._high = np.flatnonzero(labels == 0), np.flatnonzero(labels == 1)
-        self._ranks = _Ranks(codes, among=low, of=self._high)
+        self._codes, self._ranks = codes, _Ranks(codes, among=low, of=self._high)
         self.a = _centred_ranks(codes)[codes]
         self.s = np.array([0, 1]) / max(len(low) * len(self._high), 1)
 
@@ -164,15 +245,26 @@ class Auc(Linear):
         pairs = lows.astype(wide) * highs.sum(axis=0, dtype=highs.dtype)
         return np.asarray((wins.astype(wide) * highs).sum(axis=0, dtype=wide) / (2 * pairs))
 
+    def influence(self) -> Floats:
+        """From DeLong's placements: the share of the other group that each unit wins against."""
+        high = self.labels == 1
+        weights = 1 / np.bincount(self.labels)[self.labels]
+        lows_below = _sum_below(self._codes, weights * ~high)
+        highs_above = 1 - _sum_below(self._codes, weights * high)
+        placements = np.where(high, lows_below, highs_above)
+        return np.asarray((placements - placements[high].mean()) * weights)
+
     def regrouped(self, labels: Codes) -> Floats:
         highs = labels.sum(axis=1)
         return np.asarray((labels * self.a).sum(axis=1) / (highs * (self.units - highs)) + 0.5)
 
 
 class Spearman(Linear):
+    least = -1.0
+
     def __init__(self, values: Floats, other: Floats) -> None:
         codes, self.labels = tie_codes(finite(values)), tie_codes(finite(other))
-        self.units, everyone = len(values), np.arange(len(values))
+        self._codes, self.units, everyone = codes, len(values), np.arange(len(values))
         self._ranks = [_Ranks(c, everyone, everyone) for c in (codes, self.labels)]
         self.a, self.s = _centred_ranks(codes)[codes], _centred_ranks(self.labels)
         self.a /= np.sqrt((self.a**2).sum() * (self.s[self.labels] ** 2).sum()) or 1
@@ -181,6 +273,17 @@ class Spearman(Linear):
         x, y = (np.subtract(*ranks.doubled(counts)).astype(np.float64) for ranks in self._ranks)
         xy, xx, yy = (np.einsum("ud,ud->d", a * counts, b) for a, b in ((x, y), (x, x), (y, y)))
         return np.asarray(xy / np.sqrt(xx * yy))
+
+    def influence(self) -> Floats:
+        """A unit adds its own product of ranks, and raises the ranks of the units above it."""
+        x, y = (_centred_ranks(codes)[codes] for codes in (self._codes, self.labels))
+        xx, yy = (x * x).sum(), (y * y).sum()
+        of_xy = x * y - _sum_below(self._codes, y) - _sum_below(self.labels, x)
+        of_xx = x * x - 2 * _sum_below(self._codes, x)
+        of_yy = y * y - 2 * _sum_below(self.labels, y)
+        return np.asarray(
+            (of_xy - (x * y).sum() * (of_xx / xx + of_yy / yy) / 2) / np.sqrt(xx * yy)
+        )
 
     def regrouped(self, labels: Codes) -> Floats:
         from scipy.stats import rankdata
@@ -199,6 +302,9 @@ class Accuracy(Labelled):
     def weighted(self, counts: Codes) -> Floats:
         return np.asarray(counts[self.predicted == self.labels].sum(axis=0) / counts.sum(axis=0))
 
+    def influence(self) -> Floats:
+        return Mean((self.predicted == self.labels).astype(np.float64)).influence()
+
     def relabelled(self, labels: Codes) -> Floats:
         return np.asarray((labels == self.predicted).mean(axis=1))
 
@@ -216,6 +322,13 @@ class MacroF1(Accuracy):
             tallies.append((counts[said & true].sum(0), counts[said].sum(0) + counts[true].sum(0)))
         return self._mean(tallies)
 
+    def influence(self) -> Floats:
+        said, true = dense(np.concatenate([self.predicted, self.labels])).reshape(2, -1)
+        sizes = np.bincount(np.concatenate([said, true]))
+        f1 = 2 * np.bincount(true, said == true, len(sizes)) / sizes
+        gain, loss = 2 * (said == true) / sizes[true], f1 / sizes
+        return np.asarray((gain - loss[said] - loss[true]) / len(sizes))
+
     def relabelled(self, labels: Codes) -> Floats:
         tallies = []
         for kind in np.union1d(self.predicted, self.labels):
@@ -225,6 +338,8 @@ class MacroF1(Accuracy):
 
 
 class FleissKappa(Statistic):
+    least = -1.0
+
     def __init__(self, votes: Ints) -> None:
         """`votes` is [units, categories]: how many raters chose each."""
         raters = votes.sum(axis=1)
@@ -236,3 +351,9 @@ class FleissKappa(Statistic):
     def weighted(self, counts: Codes) -> Floats:
         chance = sum(Mean(share).weighted(counts) ** 2 for share in self._shares.T)
         return np.asarray((self._agreement.weighted(counts) - chance) / (1 - chance))
+
+    def influence(self) -> Floats:
+        overall = self._shares.mean(axis=0)
+        of_chance = 2 * Mean((self._shares * overall).sum(axis=1)).influence()
+        change = self._agreement.influence() - (1 - self.estimate()) * of_chance
+        return np.asarray(change / (1 - (overall**2).sum()))

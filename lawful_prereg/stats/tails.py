@@ -30,6 +30,19 @@ class Tested:
         )
 
 
+def p_from_tails(greater: float, less: float, alternative: Alternative) -> float:
+    """One of two one-sided p-values, or twice the smaller."""
+    two_sided = min(2 * greater, 2 * less, 1.0)
+    return {"greater": greater, "less": less, "two_sided": two_sided}[alternative]
+
+
+def p_from_t(t: float, freedom: float, alternative: Alternative) -> float:
+    """By Student's distribution."""
+    from scipy.special import stdtr
+
+    return p_from_tails(float(stdtr(freedom, -t)), float(stdtr(freedom, t)), alternative)
+
+
 def tail(
     observed: Floats,
     null: Floats,

@@ -65,7 +65,10 @@ REFUSED = {
         pass_if={"p": {"le": 0.1}},
     ),
     "too few to bound": endpoint(
-        step("mean", "kind"), unit="kind", interval={}, pass_if={"lower": {"gt": 0}}
+        step("mean", "kind"),
+        unit="kind",
+        interval={"method": "studentized"},
+        pass_if={"lower": {"gt": 0}},
     ),
     "between 0 and 0.5407": endpoint(
         MEAN,

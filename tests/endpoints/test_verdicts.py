@@ -139,10 +139,10 @@ def test_the_default_interval_suits_the_statistic(workspace):
     design = table({"y": "boolean"}, {"u": lambda u: {"side": u % 2, "site": u % 9}}, u=36)
     share = {"statistic": {"method": "share"}}
     cases = [
-        ({}, "studentized"),
+        ({}, "auto"),
         (share, "clopper_pearson"),
-        (share | {"cluster": "site"}, "studentized"),
-        ({"statistic": groups("auc", "side")}, "percentile"),
+        (share | {"cluster": "site"}, "score"),
+        ({"statistic": groups("auc", "side")}, "score"),
     ]
     y, found = RNG.random(36) < 0.5, []
     for name, written in (("implied", False), ("written", True)):

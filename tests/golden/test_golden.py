@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from golden import make
+from golden import make, make_second
 from studies import lawful, read_json
 
 from lawful_prereg import Workspace
@@ -15,9 +15,9 @@ from lawful_prereg import Workspace
 RESULTS = "analysis/golden/results.json"
 
 
-@pytest.fixture
-def golden(tmp_path):
-    return Workspace(shutil.copytree(make.HERE / "workspace", tmp_path / "golden"))
+@pytest.fixture(params=["workspace", "second"])
+def golden(request, tmp_path):
+    return Workspace(shutil.copytree(make.HERE / request.param, tmp_path / "golden"))
 
 
 def test_the_committed_analysis_is_rebuilt_from_its_records(golden):
@@ -26,13 +26,17 @@ def test_the_committed_analysis_is_rebuilt_from_its_records(golden):
     assert not [e for e in read_json(golden.root / RESULTS)["endpoints"].values() if "error" in e]
 
 
-def test_the_order_of_rows_levels_and_endpoints_changes_nothing(golden, workspace, monkeypatch):
+@pytest.mark.parametrize("make", [make, make_second])
+def test_the_order_of_rows_levels_and_endpoints_changes_nothing(
+    make, workspace, tmp_path, monkeypatch
+):
     manifest, rows = make.manifest(), make.data()
-    for listed in (manifest["items"], manifest["families"], rows):
+    expected = make.make(Workspace.init(tmp_path / "ordered"), manifest, rows)
+    for listed in (manifest["items"], manifest.get("families", []), rows):
         random.Random(0).shuffle(listed)
     keys = {key: levels[::-1] for key, levels in reversed(make.DESIGN["keys"].items())}
     monkeypatch.setitem(make.DESIGN, "keys", keys)
-    found, expected = make.make(workspace, manifest, rows), golden.analyze("golden")
+    found = make.make(workspace, manifest, rows)
     for part in ("endpoints", "rules", "selections"):
         assert found[part] == expected[part]
 

@@ -83,7 +83,10 @@ class Item(Spec):
 
     @property
     def content(self) -> str:
-        """The words of the prompt, without any chat template."""
+        """The words of the prompt, without any chat template. Whole sentences are their answers."""
+        if self.text == "" and self.answers:
+            sentences = (answer for side in self.answers.sides for answer in side)
+            return "\n".join(s if isinstance(s, str) else show(s.ids, 10**6) for s in sentences)
         return self.text or "\n".join(message.content for message in self.messages or [])
 
 

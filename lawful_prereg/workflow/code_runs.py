@@ -28,7 +28,7 @@ class CodeRun(Task):
         self.records, self.table, self.lock, self.spec = records, records.table, lock, spec
         self.model, self.device, self.tolerance = model, device, spec.tolerance
         self.function = load(lock, self.root, spec.file, spec.function)
-        self._texts = {item.id: item.content for item in lock.prompts}
+        self._texts = {item.id: item.text or "" for item in lock.prompts}
         self._read: dict[str, pl.DataFrame] = {}
 
     def stored_distance(self) -> float:

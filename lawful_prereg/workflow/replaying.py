@@ -140,7 +140,7 @@ def _recompute(
             )
     for item in lock.prompts:
         if (frozen := job.model.prompts.get(item.id)) and not engine.model.vocabulary.encodes(
-            frozen.rendered or item.content, unpack(frozen.ids)
+            frozen.rendered or item.text or "", unpack(frozen.ids)
         ):
             name = paths.name(paths.lock(lock.version))
             raise Refused(f"{name}: the token ids of {show(item.id)} are not those of its text")

@@ -127,6 +127,17 @@ def test_whole_sentences(workspace, model):
     assert workspace.audit("s")["exit_code"] == 0
 
 
+def test_other_sentences_are_fresh_prompts(workspace, model, tmp_path):
+    for name, row in (("a", "the cup felt hot,the cup felt ice"), ("b", "snow here,a gear sheet")):
+        steering_study(workspace, model, name, measurements=[OWN])
+        (tmp_path / "in.csv").write_text(f"good,bad\n{row}")
+        options = {"positive": "good", "negative": "bad", "force": True}
+        workspace.import_prompts(tmp_path / "in.csv", name=name, **options)
+        workspace.freeze(name)
+        workspace.run(name)
+    assert workspace.audit("b")["exit_code"] == 0
+
+
 def test_token_ids(workspace, model):
     """The positive answer spells " hot" letter by letter, as no text could."""
     letters, (cold,) = [token for letter in " hot" for token in ids(letter)], ids(" cold")

@@ -11,6 +11,7 @@ import transformers
 from accelerate.hooks import remove_hook_from_module
 from torch import Tensor, nn
 
+from lawful_prereg.engine.architecture import find_parts, logit_scale_and_cap
 from lawful_prereg.engine.linear import linear, speed_up
 from lawful_prereg.engine.request import Slabs
 from lawful_prereg.engine.vocabulary import Vocabulary
@@ -18,7 +19,8 @@ from lawful_prereg.errors import InvalidInput, show
 
 AUTO = "auto"
 """The device that means: spread the blocks over all GPUs."""
-_FINAL_NORMS = ("norm", "ln_f", "final_layer_norm", "final_layernorm", "norm_f", "embedding_norm")
+_LOGIT_GAP = 2e-3
+"""The relative error that rounding can explain in float32, with TF32 products."""
 _OUTSIZE = 30
 """Times the median coordinate."""
 _SLAB = {"cpu": 1 << 20}
@@ -36,31 +38,21 @@ class LanguageModel:
     def __init__(self, network: Any) -> None:
         self.network = network.eval().requires_grad_(False)
         self.config = network.config.get_text_config()
-        self.stack = network.get_decoder()
-        self.head: nn.Linear = network.get_output_embeddings()
-        lists = [
-            child
-            for child in self.stack.children()
-            if isinstance(child, nn.ModuleList) and len(child) == self.config.num_hidden_layers
-        ]
-        norms = [getattr(self.stack, name) for name in _FINAL_NORMS if hasattr(self.stack, name)]
-        if not lists or not norms or norms[0] is None:
-            raise InvalidInput(f"{type(network).__name__}: found no list of blocks and final norm")
-        self.blocks: list[nn.Module] = list(lists[0])
+        self.stack, self.blocks, norm, self.head = find_parts(network)
         for block in self.blocks:
             speed_up(block)
         self.last = len(self.blocks) - 1
         self.device = self.head.weight.device
         """Where states are read and decoded. Blocks may lie elsewhere."""
-        self.norm: nn.Module = remove_hook_from_module(copy.deepcopy(norms[0]))
+        self.norm: nn.Module = remove_hook_from_module(copy.deepcopy(norm))
         self.norm.to(self.device, torch.float32)
-        self._cap = getattr(self.config, "final_logit_softcapping", None)
-        self._scale = (getattr(self.config, "logit_scale", None) or 1) / (
-            getattr(self.config, "logits_scaling", None) or 1
-        )
+        self._scale, self._cap = logit_scale_and_cap(self.config)
 
     @classmethod
-    def load(cls, folder: Path, dtype: str, attention: str, device: str) -> "LanguageModel":
+    def load(
+        cls, folder: Path, dtype: str, attention: str, device: str, tokenizer: Path | None = None
+    ) -> "LanguageModel":
+        """The model in `folder`, with the tokenizer in `tokenizer` or else in that folder."""
         transformers.logging.disable_progress_bar()
         network, report = transformers.AutoModelForCausalLM.from_pretrained(
             folder,
@@ -76,8 +68,39 @@ class LanguageModel:
         if any(parameter.is_meta for parameter in network.parameters()):
             raise MemoryError  # Some weights were left on the disk, or in the host's memory.
         model = cls(network)
-        model.vocabulary = Vocabulary(folder, len(model.head.weight))
+        model.require_own_logits()
+        model.vocabulary = Vocabulary(tokenizer or folder, len(model.head.weight))
         return model
+
+    @torch.no_grad()
+    def require_own_logits(self) -> None:
+        """Refuse a network whose logits are not our decoding of its last block's output.
+
+        Every path decodes a lens's readout in the same way, so no later comparison would notice.
+        """
+        outputs: list[tuple[int, Tensor]] = []
+
+        def keep(layer: int, states: Tensor) -> Tensor:
+            outputs.append((layer, states.clone()))
+            return states
+
+        ids = len(self.head.weight) // 8 * torch.arange(1, 5, device=self.device)
+        with self.after_blocks(keep):
+            own = self.network(input_ids=ids[None], use_cache=False).logits[0].to(self.device)
+        shapes, cause = [(layer, states.shape) for layer, states in outputs], None
+        if shapes != [(n, (1, len(ids), self.config.hidden_size)) for n in range(self.last + 1)]:
+            cause = "its blocks do not each run once and give one state for each token"
+        elif (ours := self.logits(outputs[-1][1][0].to(self.device))).shape != own.shape:
+            cause = f"it gives {own.shape[-1]:,} logits, and its unembedding {ours.shape[-1]:,}"
+        else:
+            gap = float((ours - own).norm() / own.float().norm())
+            if gap > max(4 * torch.finfo(self.head.weight.dtype).eps, _LOGIT_GAP):
+                cause = f"its final norm and unembedding are {gap:.1%} off its own logits"
+        if cause:
+            raise InvalidInput(
+                f"the engine cannot drive this {self.config.model_type}: {cause}. Nothing was "
+                "measured; amend the study to another model, and please report this"
+            )
 
     def blank_states(self, count: int) -> Tensor:
         return self.head.weight.new_zeros(count, self.config.hidden_size)

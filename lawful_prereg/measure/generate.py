@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -37,7 +37,15 @@ _CACHED_PER_TOKEN = 16
 """A chunk may hold the keys and values of so many tokens for each that it computes."""
 
 
-def plan(spec: Generate, planning: Planning) -> Table:
+class _Draft(Protocol):
+    defaults: int
+
+
+class _DraftPlanning(Planning, Protocol):
+    draft: _Draft
+
+
+def plan(spec: Generate, planning: _DraftPlanning) -> Table:
     prompts, use = planning.cohort(spec.cohort)
     longest, context = max(prompts, key=lambda p: len(p.ids)), planning.model["context"]
     if context and len(longest.ids) + spec.max_tokens - 1 > context:
@@ -49,6 +57,7 @@ def plan(spec: Generate, planning: Planning) -> Table:
     starts = [span.start for span in steering.spans] if steering else [len(p.ids) for p in prompts]
     own = [len(prompt.ids) - start for prompt, start in zip(prompts, starts, strict=True)]
     cached = [(len(prompt.ids) + spec.max_tokens) // _CACHED_PER_TOKEN for prompt in prompts]
+    ends = planning.model["ends" if planning.draft.defaults > 1 else "first_named_ends"]
     return computed_table(
         planning,
         [prompt_axis(prompts), edits],
@@ -56,7 +65,7 @@ def plan(spec: Generate, planning: Planning) -> Table:
         use=use,
         chunks=cut_chunks(prompts, len(edits), [max(*c, 1) for c in zip(own, cached, strict=True)]),
         cost=distinct_prefixes(prompts) + len(edits) * (sum(own) + len(prompts) * spec.max_tokens),
-        job={"ends": planning.model["ends"]} | (steering.job if steering else {}),
+        job={"ends": ends} | (steering.job if steering else {}),
         **(steering.fields if steering else {}),
     )
 

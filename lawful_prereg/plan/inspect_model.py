@@ -6,29 +6,22 @@ from typing import Any
 
 import transformers
 
-from lawful_prereg.engine.architecture import choose_path, is_causal
-from lawful_prereg.errors import InvalidInput
+from lawful_prereg.engine.architecture import choose_path, find_parts, is_causal
+from lawful_prereg.errors import InvalidInput, show
+from lawful_prereg.plan.checkpoint import build_on_meta
 from lawful_prereg.plan.encoder import Encoder
-from lawful_prereg.seal.model_files import model_files, read_config
+from lawful_prereg.plan.end_tokens import end_tokens
+from lawful_prereg.seal.model_files import model_files, read_config, require_content
 from lawful_prereg.spec.input_checks import InputCheck
 from lawful_prereg.spec.protocol import Attention, LanguageModel
+from lawful_prereg.text import counted
 
 
 def inspect_model(
     spec: LanguageModel, folder: Path, flag: Callable[[InputCheck, str, str], None]
 ) -> tuple[dict[str, Any], Encoder]:
-    """What the config says of it, and its tokenizer."""
-    names = [path.name for path in model_files(folder)]
-    if "config.json" not in names:
-        raise InvalidInput("it has no config.json")
-    if not any(name.endswith(".safetensors") for name in names):
-        raise InvalidInput("it has no model*.safetensors; pickled weights are never loaded")
-    if "adapter_config.json" in names:
-        raise InvalidInput("it is an adapter; merge it into its base model and save that")
-    if not any(
-        name.startswith(("tokenizer.", "vocab.")) or name.endswith(".model") for name in names
-    ):
-        raise InvalidInput("it has no tokenizer; save one into the folder")
+    """What the config says of it, and its tokenizer. Refuses a model that could not be run."""
+    _require_files(folder)
     shown = read_config(folder)
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -37,6 +30,15 @@ def inspect_model(
         raise InvalidInput(f"transformers cannot read it: {str(error).splitlines()[0]}") from None
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or not is_causal(config):
         raise InvalidInput(f"{config.model_type} is not a causal language model")
+    network, unused = build_on_meta(folder, config)
+    find_parts(network)
+    if unused:
+        flag(
+            "unused_weights",
+            "model",
+            f"config.json leaves {counted(len(unused), 'stored weight')} unused, "
+            f"{show(unused, 200)}, so this is not the network that was saved; correct config.json",
+        )
     text = config.get_text_config()
     fields = {
         "config": shown,
@@ -48,18 +50,26 @@ def inspect_model(
         "heads": getattr(text, "num_attention_heads", 1),
         "vocabulary": text.vocab_size,
         "context": getattr(text, "max_position_embeddings", None),
-        "ends": _ends(folder, config, text, tokenizer),
+        **end_tokens(folder, config, tokenizer),
     }
     return fields, Encoder(tokenizer, fields["context"], text.vocab_size)
 
 
-def _ends(folder: Path, *sources: Any) -> list[int]:
-    """The tokens that end a continuation: those that `generate` of transformers would stop at."""
-    if (folder / "generation_config.json").is_file():
-        sources = (transformers.GenerationConfig.from_pretrained(folder), *sources)
-    named = (getattr(source, "eos_token_id", None) for source in sources)
-    found: Any = next((ids for ids in named if ids is not None), [])
-    return sorted(found) if isinstance(found, list) else [found]
+def _require_files(folder: Path) -> None:
+    paths = model_files(folder)
+    names = [path.name for path in paths]
+    if "config.json" not in names:
+        raise InvalidInput("it has no config.json")
+    if not any(name.endswith(".safetensors") for name in names):
+        raise InvalidInput("it has no model*.safetensors; pickled weights are never loaded")
+    if "adapter_config.json" in names:
+        raise InvalidInput("it is an adapter; merge it into its base model and save that")
+    if not any(
+        name.startswith(("tokenizer.", "vocab.")) or name.endswith(".model") for name in names
+    ):
+        raise InvalidInput("it has no tokenizer; save one into the folder")
+    for path in paths:
+        require_content(path)
 
 
 def _attention(asked: Attention | None, config: Any) -> Attention:

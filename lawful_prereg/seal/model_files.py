@@ -1,8 +1,11 @@
 """Pinning a language model's files, and comparing a folder with what was pinned."""
 
 import json
+import shutil
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from lawful_prereg.errors import InvalidInput
@@ -24,10 +27,20 @@ MODEL_FILES = (
     "*.model",
 )
 """All that loading a model and its tokenizer can read."""
+_DECIDE_THE_WEIGHTS = ("adapter_config.json", "model.safetensors")
+"""Files that transformers would load over the weights that were pinned."""
+_LFS_POINTER = b"version https://git-lfs"
 
 
 def model_files(folder: Path) -> list[Path]:
     return sorted({p for pattern in MODEL_FILES for p in folder.glob(pattern) if p.is_file()})
+
+
+def require_content(path: Path) -> None:
+    """Refuse the stub that a clone without Git LFS leaves in a large file's place."""
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise InvalidInput(f"{path.name} is a Git LFS pointer; fetch it with `git lfs pull`")
 
 
 def pin_model_files(folder: Path) -> dict[str, ModelFile]:
@@ -48,13 +61,19 @@ def read_config(folder: Path) -> Any:
 
 
 def model_changes(model: PinnedModel, folder: Path) -> Iterator[str]:
+    """How a folder differs from the frozen model.
+
+    A Hub model may have been frozen from a cache with only part of its repository. The rest may be
+    present, since `frozen_tokenizer_files` keeps it from being read.
+    """
     found = {path.name: path for path in model_files(folder)}
     for name in sorted(found.keys() | model.files.keys()):
         place = f"model {model.id}: {name}"
         if name not in found:
             yield f"{place}: is missing"
         elif name not in model.files:
-            yield f"{place}: was added after the freeze"
+            if model.commit is None or name in _DECIDE_THE_WEIGHTS:
+                yield f"{place}: was added after the freeze"
         elif digest_file(found[name]) != (pin := model.files[name]).digest:
             try:
                 if pin.canonical and _content_digest(found[name]) == pin.canonical:
@@ -65,6 +84,19 @@ def model_changes(model: PinnedModel, folder: Path) -> Iterator[str]:
                 ]
             except InvalidInput:
                 yield f"{place}: has changed, and is no longer JSON"
+
+
+@contextmanager
+def frozen_tokenizer_files(model: PinnedModel, folder: Path) -> Iterator[Path]:
+    """A folder from which the tokenizer can read only files that were pinned."""
+    if {path.name for path in model_files(folder)} <= model.files.keys():
+        yield folder
+        return
+    with TemporaryDirectory() as copy:
+        for path in model_files(folder):
+            if path.name in model.files and path.suffix != ".safetensors":
+                shutil.copyfile(path, Path(copy, path.name))
+        yield Path(copy)
 
 
 def _content_digest(path: Path) -> str | None:

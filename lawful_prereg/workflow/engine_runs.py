@@ -9,6 +9,7 @@ from lawful_prereg.engine.runner import TOLERANCE, Engine
 from lawful_prereg.errors import RunFailed
 from lawful_prereg.measure import kind_module
 from lawful_prereg.measure.job import BaseJob
+from lawful_prereg.seal.model_files import frozen_tokenizer_files
 from lawful_prereg.spec.lock import Lock, PinnedModel
 from lawful_prereg.stats.stream import Stream
 from lawful_prereg.store.records import FITTED, Piece, Records
@@ -16,7 +17,9 @@ from lawful_prereg.workflow.task import Task
 
 
 def load_engine(model: PinnedModel, folder: Path, device: str) -> Engine:
-    return Engine(LanguageModel.load(folder, model.dtype, model.attention, device), model.path)
+    with frozen_tokenizer_files(model, folder) as tokenizer:
+        loaded = LanguageModel.load(folder, model.dtype, model.attention, device, tokenizer)
+    return Engine(loaded, model.path)
 
 
 def job_for(lock: Lock, measurement: str, root: Path) -> BaseJob:

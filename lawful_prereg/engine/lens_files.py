@@ -26,4 +26,8 @@ def read_published(path: Path) -> dict[str, Any]:
         and all(isinstance(n, int) and torch.is_tensor(m) for n, m in matrices.items())
     ):
         raise InvalidInput(f"{path.name}: needs n_prompts, and J as a matrix for each layer")
+    provenance = content.get("provenance")
+    site = provenance.get("capture_point") if isinstance(provenance, dict) else None
+    if site not in (None, "block_output"):
+        raise InvalidInput(f"{path.name}: was fitted at {site}, and a readout reads block outputs")
     return content

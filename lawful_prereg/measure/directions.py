@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import safe_open
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -19,9 +17,11 @@ from lawful_prereg.errors import RunFailed
 from lawful_prereg.measure.lenses import DIRECT, Lenses
 from lawful_prereg.measure.planning import CHUNK_TOKENS
 from lawful_prereg.measure.shuffles import Units
+from lawful_prereg.measure.vector_files import open_vectors
 from lawful_prereg.spec.directions import (
     ConceptGradient,
     DifferenceOfMeans,
+    FileDirection,
     RandomDirections,
     ShuffledDirections,
 )
@@ -60,9 +60,10 @@ def build_directions(
             for at_layer, point, span in zip(vectors, points, avoided, strict=True):
                 _fill_random(at_layer[:, : width_at(model, point)], seed, recipe, point.layer, span)
         else:
-            vectors = np.stack([read_vector(lenses.root, resolved, p.layer) for p in points])[
-                :, None
-            ]
+            sizes = len(engine.model.blocks), engine.model.config.hidden_size
+            row = recipe.row if isinstance(recipe, FileDirection) else None
+            with open_vectors(lenses.root / resolved["path"], *sizes) as file:
+                vectors = file.vectors(resolved["tensor"], row, resolved["layers"])[:, None]
         fitted_by = recipes[recipe.of] if isinstance(recipe, ShuffledDirections) else recipe
         for layer, at_layer in zip(layers, vectors, strict=True):
             for member, vector in zip(recipe.members(), at_layer, strict=True):
@@ -73,12 +74,6 @@ def build_directions(
                 scaled = vector / length if getattr(fitted_by, "normalize", True) else vector
                 built[vector_name(member, layer)] = scaled.astype(np.float32)
     return built
-
-
-def read_vector(root: Path, resolved: dict[str, Any], layer: int) -> Floats:
-    with safe_open(root / resolved["path"], "pt") as file:
-        tensor = file.get_tensor(resolved["tensor"].replace("{layer}", str(layer)))
-    return np.asarray((tensor[layer] if tensor.ndim == 2 else tensor).double().numpy())
 
 
 def _states(engine: Engine, prompts: list[list[Any]], points: list[Point]) -> Iterator[Tensor]:

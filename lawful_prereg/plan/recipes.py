@@ -3,17 +3,16 @@
 import graphlib
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from safetensors import SafetensorError, safe_open
-
 from lawful_prereg.errors import InvalidInput, Problems, hint, show
-from lawful_prereg.measure.directions import read_vector, vector_name
+from lawful_prereg.measure.directions import vector_name
 from lawful_prereg.measure.planning import Prompt
+from lawful_prereg.measure.vector_files import open_vectors
 from lawful_prereg.plan.exchangeable import exchangeable_units
 from lawful_prereg.seal.layout import inside
+from lawful_prereg.seal.model_files import require_content
 from lawful_prereg.spec import directions
 from lawful_prereg.spec.base import repeated
-from lawful_prereg.spec.directions import Direction
+from lawful_prereg.spec.directions import Direction, Row
 from lawful_prereg.spec.lock import pack
 from lawful_prereg.spec.measurements import Position
 from lawful_prereg.spec.prompts import Item
@@ -93,7 +92,7 @@ def _resolve(planner: "Planner", recipe: Direction, layers: list[int], site: str
                 raise InvalidInput(f"nothing of this width is orthogonal to {avoided} directions")
             return {}
         case directions.FileDirection():
-            return _tensor(planner, recipe.path, recipe.tensor, layers)
+            return _tensor(planner, recipe.path, recipe.tensor, recipe.row, layers)
         case directions.SealedDirection():
             path = planner.earlier.arrays(recipe.study, recipe.measurement)
             theirs = planner.earlier.sealed(recipe.study).lock.measurement(recipe.measurement)
@@ -102,7 +101,7 @@ def _resolve(planner: "Planner", recipe: Direction, layers: list[int], site: str
                 raise InvalidInput(
                     f"{recipe.study} used it at the site {used}, whose vectors do not fit {site}"
                 )
-            return _tensor(planner, path, vector_name(recipe.direction, "{layer}"), layers)
+            return _tensor(planner, path, vector_name(recipe.direction, "{layer}"), None, layers)
 
 
 def _fitting(planner: "Planner", cohort: str | None) -> list[Prompt]:
@@ -166,25 +165,21 @@ def _concepts(planner: "Planner", recipe: directions.ConceptGradient) -> dict[st
     }
 
 
-def _tensor(planner: "Planner", path: str, tensor: str | None, layers: list[int]) -> dict[str, Any]:
-    root, width, blocks = planner.draft.paths.root, planner.model["width"], planner.model["blocks"]
-    try:
-        with safe_open(inside(root, path), "pt") as file:
-            shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
-    except (OSError, SafetensorError) as error:
-        cause = "is missing" if not (root / path).exists() else f"is no safetensors file ({error})"
-        raise InvalidInput(f"{path} {cause}") from None
-    if tensor is None and len(shapes) != 1:
-        raise InvalidInput(f"tensor: {path} holds {len(shapes)}; {hint('', shapes)}")
-    resolved = {"path": path, "tensor": tensor or next(iter(shapes))}
-    for layer in layers:
-        if (name := resolved["tensor"].replace("{layer}", str(layer))) not in shapes:
-            raise InvalidInput(f"{path} has no tensor {show(name)}; {hint(name, shapes)}")
-        if shapes[name] not in ([width], [blocks, width]):
-            raise InvalidInput(
-                f"{name} has the shape {shapes[name]}, not {[width]} or {[blocks, width]}"
-            )
-        vector = read_vector(root, resolved, layer)
-        if not np.isfinite(vector).all() or not vector.any():
-            raise InvalidInput(f"{name} is zero or not finite at layer {layer}")
-    return resolved | {"digest": planner.earlier.pin(path)}
+def _tensor(
+    planner: "Planner", path: str, tensor: str | None, row: Row | None, layers: list[int]
+) -> dict[str, Any]:
+    if not (found := inside(planner.draft.paths.root, path)).is_file():
+        raise InvalidInput(f"{path} is missing")
+    require_content(found)
+    problems = Problems()
+    with (
+        problems.at(path),
+        open_vectors(found, planner.model["blocks"], planner.model["width"]) as file,
+    ):
+        if tensor is None and len(file.names) != 1:
+            count = len(file.names)
+            raise InvalidInput(f'holds {count} tensors, so give "tensor"; {hint("", file.names)}')
+        tensor = tensor or file.names[0]
+        file.vectors(tensor, row, layers)
+    problems.raise_any()
+    return {"path": path, "tensor": tensor, "digest": planner.earlier.pin(path)}

@@ -9,6 +9,8 @@ from lawful_prereg.spec.conditions import Match
 from lawful_prereg.spec.measurements import Marker
 from lawful_prereg.spec.prompts import Rendering
 
+Row = Annotated[int, Field(ge=0)] | Literal["layer", "layer+1"]
+
 
 class _Recipe(Spec):
     id: Name
@@ -113,12 +115,17 @@ class ShuffledDirections(_Recipe):
 
 
 class FileDirection(_Scalable):
-    """A tensor in a pinned safetensors file: one vector, or one row for each of all layers."""
+    """A vector, or a row of a matrix, in a pinned safetensors, `.npy`, `.npz` or `.pt` file."""
+
+    former_defaults = {1: {"row": "layer"}}
 
     method: Literal["file"]
     path: Text
     tensor: Text | None = None
     """Needed if the file holds several. `{layer}` stands for the layer's number."""
+    row: Row | None = None
+    """Needed for a matrix: a row's number; or `layer`, if row n belongs to layer n; or `layer+1`,
+    if the embedding's row comes first."""
 
 
 class SealedDirection(_Scalable):

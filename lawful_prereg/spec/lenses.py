@@ -48,7 +48,8 @@ class LensSource(Spec):
     study: Name | None = None
     measurement: Name | None = None
     files: Annotated[list[Text], Field(min_length=1), AfterValidator(distinct)] | None = None
-    """Safetensors, or `.pt` with its `.pt.meta.json`: in the workspace, or in `hub`."""
+    """Safetensors, or `.pt` beside its `.pt.meta.json` or Neuronpedia's `config.yaml`: in the
+    workspace, or in `hub`."""
     hub: Text | None = None
     """A Hugging Face Hub model repository."""
     revision: Text | None = None

@@ -270,6 +270,41 @@ def test_a_lens_serves_later_studies_and_no_other_model(copied):
     assert "plain tensors" in lawful(copied, "check", "x").stderr
 
 
+def test_a_sidecar_may_count_the_vocabulary_without_its_padding(copied):
+    copied.export_lens("s", "j", copied.root / "hub")
+    draft(copied, "model", "x", [MEASUREMENTS[2]], lenses={"j": {"files": ["hub/seed0.pt"]}})
+    tokens, sidecar = len(tiny.tokenizer()), copied.root / "hub/seed0.pt.meta.json"
+    assert tokens < tiny.VOCABULARY - 1
+    edit_json(sidecar, lambda content: content["model"].pop("weights"))
+    for size, code in [(tokens, 0), (tiny.VOCABULARY, 0), (tokens + 1, 2)]:
+        edit_json(sidecar, lambda content, size=size: content["model"].update(vocab_size=size))
+        assert lawful(copied, "check", "x").exit_code == code
+
+
+def test_a_lens_beside_a_neuronpedia_config(copied):
+    copied.export_lens("s", "j", folder := copied.root / "hub")
+    (folder / "seed0.pt.meta.json").unlink()
+    draft(copied, "model", "x", [MEASUREMENTS[2]], lenses={"j": {"files": ["hub/seed0.pt"]}})
+    config = '# A comment\nnp_model_id: "m"\nhf_model_name: "{}"\nfit:\n  n_prompts: 1000\n'
+    with pytest.raises(InvalidInput, match=r"meta\.json or hub/config\.yaml"):
+        copied.check("x")
+    (folder / "config.yaml").write_text(config.format("owner/other"))
+    with pytest.raises(InvalidInput, match="another model"):
+        copied.check("x")
+    (folder / "config.yaml").write_text(config.format("owner/Model"))
+    lens = torch.load(folder / "seed0.pt")
+    torch.save(lens | {"provenance": {"capture_point": "mlp_out"}}, folder / "seed0.pt")
+    with pytest.raises(InvalidInput, match="fitted at mlp_out"):
+        copied.check("x")
+    torch.save(lens | {"provenance": {"capture_point": "block_output"}}, folder / "seed0.pt")
+    finish(copied, "x")
+    found, wanted = (copied.rows(study, "terms").filter(lens="j/0")["logit"] for study in "xs")
+    np.testing.assert_allclose(found, wanted, atol=0.02)
+    assert (
+        read_json(copied.root / "protocols/x.frozen/0001.lock.json")["lenses"]["j"]["records"] == 3
+    )
+
+
 def test_files_from_the_hub_are_pinned_to_their_commit(copied, tmp_path, monkeypatch):
     snapshot = tmp_path / "snapshots" / ("c" * 40)
     copied.export_lens("s", "j", snapshot / "lenses")

@@ -5,16 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from safetensors import SafetensorError, safe_open
-
 from lawful_prereg.endpoints.circuit_tables import DERIVATIONS
 from lawful_prereg.errors import InvalidInput, Problems, hint, show
+from lawful_prereg.measure.circuit_weights import require_fitting_weights
 from lawful_prereg.measure.planning import describe_columns
 from lawful_prereg.physics import doppler
 from lawful_prereg.physics.recordings import Recording, read_recordings
 from lawful_prereg.spec import protocol
 from lawful_prereg.spec.base import repeated
-from lawful_prereg.spec.circuit import Circuit, EncoderLayers, LawMeasurement, OnCircuit, TorchModel
+from lawful_prereg.spec.circuit import Circuit, LawMeasurement, OnCircuit, TorchModel
 from lawful_prereg.spec.laws import Doppler
 from lawful_prereg.spec.lock import Axis, Design, Table
 from lawful_prereg.stats.sketch import same_content
@@ -40,9 +39,7 @@ class LawPlan:
         self.circuit = spec if isinstance(spec, Circuit) else self._parent(spec)
         problems, law = Problems(), self.circuit.law
         with problems.at("model"):
-            self._require_code(model.code)
-        with problems.at("model"):
-            self._require_weights()
+            self._require_network()
         if not isinstance(law, Doppler):
             with problems.at("law"):
                 self._require_code(law.code)
@@ -128,7 +125,7 @@ class LawPlan:
             | {use: {r.name: r.sketch for r in recordings} for use, recordings in sets.items()}
             | {
                 # All else that the rows depend on, so that the table's binding covers it.
-                "circuit": self.circuit.dump(),
+                "circuit": self._circuit_for_binding(),
                 "model": self.model.dump(),
                 "files": self.files,
             },
@@ -151,19 +148,19 @@ class LawPlan:
     def _require_code(self, file: str) -> None:
         self.files |= self.planning.pin_code(file)
 
-    def _require_weights(self) -> None:
-        file = self.model.weights
-        try:
-            with safe_open(self._locate(file), "numpy") as weights:
-                keys = list(weights.keys())
-        except SafetensorError as error:
-            raise InvalidInput(f"weights: {file} is not a safetensors file ({error})") from None
-        modules = {key.rsplit(".", up)[0] for key in keys for up in range(1, key.count(".") + 1)}
-        for block in self.model.blocks:
-            for path in block.modules.values() if isinstance(block, EncoderLayers) else ():
-                if f"{path}.self_attn" not in modules:
-                    layers = [m.rpartition(".")[0] for m in modules if m.endswith(".self_attn")]
-                    raise InvalidInput(
-                        f"blocks: {file} has no encoder layer {show(path)}; "
-                        + hint(path, sorted(layers))
-                    )
+    def _require_network(self) -> None:
+        files = self.planning.pin_code(self.model.code)
+        self.files |= files
+        code = b"\n".join(self._locate(file).read_bytes() for file in files).decode(
+            errors="replace"
+        )
+        require_fitting_weights(self.model, self._locate(self.model.weights), code)
+
+    def _circuit_for_binding(self) -> dict[str, Any]:
+        """Less what moves no row, so that a stored study's tables come out as they were."""
+        circuit = self.circuit.dump()
+        for source in circuit["search"] + circuit["test"]:
+            source.pop("upright", None)
+            if not source.get("occurrence"):
+                source.pop("occurrence", None)
+        return circuit

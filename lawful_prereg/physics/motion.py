@@ -12,6 +12,8 @@ from lawful_prereg.spec.laws import Doppler, InLine, MotionFiles, Point
 METRES = {"m": 1.0, "cm": 0.01, "mm": 0.001}
 _BODY = 0.2, 4.0
 """In metres, the least and the most that a body's points can span."""
+_UPRIGHT_COSINE, _UPRIGHT_SHARE = 0.6, 0.05
+"""A body stands within 53° of the vertical in at least this share of its frames."""
 
 
 @dataclass(frozen=True)
@@ -87,10 +89,13 @@ def scene(capture: Capture, source: MotionFiles, law: Doppler) -> tuple[Array, d
         where = f" in the span {source.span}" if source.span else ""
         raise InvalidInput(f"has fewer than two frames{where}; it lasts {len(times)} frames")
     problems, points, filled = Problems(), [], {}
+    wanted_names = {name for point in law.points for name in (point.name, *(point.markers or ()))}
+    for name in sorted(source.occurrence.keys() - wanted_names):
+        problems.add(f"occurrence: no point uses {show(name)}; {hint(name, wanted_names)}")
     for point in law.points:
         with problems.at():
             tracks = []
-            for column in _columns(point, capture.markers):
+            for column in _columns(point, capture, source.occurrence):
                 name, track = capture.markers[column], capture.positions[used, column]
                 tracks.append(_filled(name, track, times[used], source.fill_gaps))
                 if lost := int(np.isnan(track[:, 0]).sum()):
@@ -101,10 +106,11 @@ def scene(capture: Capture, source: MotionFiles, law: Doppler) -> tuple[Array, d
     size = float(np.median(np.linalg.norm(np.ptp(body, axis=1), axis=-1)))
     if size > _BODY[1] or (len(points) > 2 and size < _BODY[0]):
         raise InvalidInput(f"its body spans {size:.3g} m, so the units are wrong; set `units`")
+    if source.upright:
+        _require_upright(body, law.points, source.up)
     if not isinstance(source.radar, InLine):
         body = body - source.radar
-    if source.up == "y":
-        body = body[..., [2, 0, 1]]
+    body = _turned_upright(body, source.up)
     if isinstance(source.radar, InLine):
         body = _in_line(body, source.radar)
     duration = times[used][-1] - times[used][0]
@@ -112,26 +118,69 @@ def scene(capture: Capture, source: MotionFiles, law: Doppler) -> tuple[Array, d
     return _interpolated(wanted, times[used], body), filled
 
 
-def _columns(point: Point, markers: list[str]) -> list[int]:
+def _turned_upright(body: Array, up: str) -> Array:
+    """Rotate so that `up` becomes z."""
+    axis = "xyz".index(up[-1])
+    turned = body[..., [(axis + 1) % 3, (axis + 2) % 3, axis]]
+    return turned * [1, -1, -1] if up.startswith("-") else turned
+
+
+def _require_upright(body: Array, points: list[Point], up: str) -> None:
+    """The line from the legs to the head and trunk must, at times, point along `up`."""
+
+    def among(*parts: str) -> list[int]:
+        return [n for n, p in enumerate(points) if any(s.endswith(parts) for s in p.segments)]
+
+    upper, lower = among("head", "torso"), among("thigh", "shank", "foot")
+    if not upper or not lower or set(upper) & set(lower):
+        return
+    spine = body[:, upper].mean(axis=1) - body[:, lower].mean(axis=1)
+    standing = _turned_upright(spine, up)[:, 2] >= _UPRIGHT_COSINE * np.linalg.norm(spine, axis=1)
+    if standing.mean() < _UPRIGHT_SHARE:
+        mean = spine.mean(axis=0)
+        axis = int(np.abs(mean).argmax())
+        likely = ("-" if mean[axis] < 0 else "") + "xyz"[axis]
+        raise InvalidInput(
+            f'its body does not stand along {up}, but points along {likely}; set "up": "{likely}" '
+            'or, if the subject does lie down, "upright": false'
+        )
+
+
+def _columns(point: Point, capture: Capture, occurrence: dict[str, int]) -> list[int]:
+    """The marker of the point's own name, or else the markers that the point lists."""
+    own, listed = _named(point.name, capture), point.markers or []
+    ambiguous = len(own) > 1 and point.name not in occurrence
+    if listed and (not own or (ambiguous and all(_named(name, capture) for name in listed))):
+        return [_column(name, point, capture, occurrence) for name in listed]
+    return [_column(point.name, point, capture, occurrence)]
+
+
+def _named(name: str, capture: Capture) -> list[int]:
     """A name matches with or without the `Subject:` that capture software puts before it."""
+    labels = (label.strip() for label in capture.markers)
+    return [n for n, label in enumerate(labels) if name in (label, label.split(":")[-1])]
 
-    def matching(name: str) -> list[int]:
-        return [n for n, m in enumerate(markers) if name in (m.strip(), m.strip().split(":")[-1])]
 
-    columns = []
-    for name in [point.name] if matching(point.name) or not point.markers else point.markers:
-        if not (found := matching(name)):
-            known = [marker.split(":")[-1] for marker in markers]
-            raise InvalidInput(
-                f"has no marker {show(name)} for the point {point.name}; {hint(name, known)}"
-            )
-        if len(found) > 1:
-            raise InvalidInput(
-                f"{show(name)} could be any of {show([markers[n] for n in found])}; give the full "
-                f"name in the markers of the point {point.name}"
-            )
-        columns += found
-    return columns
+def _column(name: str, point: Point, capture: Capture, occurrence: dict[str, int]) -> int:
+    if not (found := _named(name, capture)):
+        known = [marker.split(":")[-1] for marker in capture.markers]
+        raise InvalidInput(
+            f"has no marker {show(name)} for the point {point.name}; {hint(name, known)}"
+        )
+    if name in occurrence:
+        if occurrence[name] > len(found):
+            raise InvalidInput(f"occurrence: it has only {len(found)} of {show(name)}")
+        return found[occurrence[name] - 1]
+    # There is nothing to choose where the others are empty, or copies of the fullest.
+    tracks = capture.positions[:, found]
+    seen = ~np.isnan(tracks)
+    fullest = int(seen.sum(axis=(0, 2)).argmax())
+    if (seen & (tracks != tracks[:, [fullest]])).any():
+        raise InvalidInput(
+            f"{show(name)} could be any of {show([capture.markers[n] for n in found])}; choose by "
+            f'their order in the file, as in "occurrence": {show({name: 1})}'
+        )
+    return found[fullest]
 
 
 def _filled(name: str, track: Array, times: Array, longest: float) -> Array:

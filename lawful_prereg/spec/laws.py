@@ -105,17 +105,23 @@ class InLine(Spec):
 class MotionFiles(Spec):
     """C3D files, or NumPy arrays of [frames, markers, 3]."""
 
+    former_defaults = {1: {"upright": False}}
+
     kind: Literal["motion"]
     files: Texts
     radar: Annotated[list[float], Field(min_length=3, max_length=3)] | InLine
     """Its position in metres, in the files' own axes; or a rule for placing it."""
-    up: Literal["y", "z"] = "z"
+    up: Literal["x", "y", "z", "-x", "-y", "-z"] = "z"
     """The files' vertical axis. It becomes z."""
+    upright: bool = True
+    """False admits a body that never stands along `up`, such as a swimmer's."""
     units: Units | None = None
     rate: Positive | None = None
     """Required for NumPy files, as are the units. A C3D file's own are overruled by them."""
     markers: Texts | None = None
     """The names in a NumPy file. By default those of the law's points."""
+    occurrence: dict[Text, Annotated[int, Field(ge=1)]] = {}
+    """For a name that several markers have: which is meant, counting from 1 in the file's order."""
     span: Range | None = None
     """Use only these seconds."""
     fill_gaps: float = Field(default=0, ge=0)

@@ -11,6 +11,7 @@ from lawful_prereg.physics.law import observed
 from lawful_prereg.physics.radar import spectra
 from lawful_prereg.physics.recordings import read_recordings
 from lawful_prereg.physics.walker import POINTS, walk
+from lawful_prereg.spec.base import parse
 from lawful_prereg.spec.laws import Doppler, MotionFiles, Walkers
 from lawful_prereg.stats import consistency
 from lawful_prereg.stats.circuit_search import nested_search
@@ -119,6 +120,48 @@ def test_c3d_and_numpy_files_give_the_same_recording(tmp_path):
     assert c3d.data[0] == pytest.approx(WALK, abs=1e-5)
     assert npy.data[0] == pytest.approx(WALK)
     assert same_content(c3d.sketch, npy.sketch)
+
+
+@pytest.mark.parametrize(
+    ("up", "turn"),
+    [
+        ("y", [[0, 1, 0], [0, 0, 1], [1, 0, 0]]),
+        ("x", [[0, 0, 1], [1, 0, 0], [0, 1, 0]]),
+        ("-y", [[1, 0, 0], [0, 0, -1], [0, 1, 0]]),
+        ("-z", [[-1, 0, 0], [0, 1, 0], [0, 0, -1]]),
+    ],
+)
+def test_a_body_on_its_side_is_refused_with_its_true_axis(tmp_path, up, turn):
+    np.save(tmp_path / "z.npy", WALK)
+    np.save(tmp_path / "a.npy", WALK @ np.transpose(turn))
+    fields = {"units": "m", "rate": 160.0, "radar": {"side": "ahead"}}
+    with pytest.raises(InvalidInput, match=f'set "up": "{up}"'):
+        load(tmp_path / "a.npy", **fields)
+    wanted = load(tmp_path / "z.npy", **fields).data
+    assert load(tmp_path / "a.npy", up=up, **fields).data == pytest.approx(wanted)
+    lying = load(tmp_path / "a.npy", units="m", rate=160.0, upright=False)
+    assert lying.data[0] == pytest.approx(WALK @ np.transpose(turn))
+
+
+def test_a_stored_study_keeps_a_body_on_its_side():
+    fields = {"kind": "motion", "files": ["a.npy"], "radar": [0.0, 0.0, 0.0]}
+    assert [parse(MotionFiles, fields, "", version).upright for version in (1, 2)] == [False, True]
+
+
+@pytest.mark.parametrize("other", [WALK[:, 4], WALK[:, 4] * 0, WALK[:, 4] + 0.1])
+def test_a_repeated_label_needs_a_choice_only_if_its_markers_differ(tmp_path, other):
+    positions = np.concatenate([other[:, None], WALK], axis=1)
+    path = write_c3d(tmp_path / "a.c3d", positions * 1000, ["left_leg", *POINTS])
+    assert load(path, occurrence={"left_leg": 2}).data[0] == pytest.approx(WALK, abs=1e-5)
+    if other.any() and (other != WALK[:, 4]).any():
+        assert load(path, occurrence={"left_leg": 1}).data[0][:, 4] == pytest.approx(other, 1e-5)
+        with pytest.raises(InvalidInput, match=r'as in "occurrence": ."left_leg": 1'):
+            load(path)
+    else:
+        assert load(path).data[0] == pytest.approx(WALK, abs=1e-5)
+    for wrong, message in [({"left_leg": 3}, "only 2"), ({"left_lag": 1}, "no point uses")]:
+        with pytest.raises(InvalidInput, match=message):
+            load(path, occurrence=wrong)
 
 
 @pytest.mark.parametrize("lost", [0, np.nan])

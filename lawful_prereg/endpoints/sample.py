@@ -1,6 +1,7 @@
 """One value for each unit, as a statistic that can be resampled."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -12,7 +13,7 @@ from lawful_prereg.spec import inference
 from lawful_prereg.spec.endpoints import LEAST, Endpoint
 from lawful_prereg.spec.steps import listed
 from lawful_prereg.stats import statistics
-from lawful_prereg.stats.arrays import Floats, Ints, group_means, per_group
+from lawful_prereg.stats.arrays import Floats, Ints, dense, group_means, per_group
 from lawful_prereg.stats.dependence import Dependence, OneWay, TwoWay
 
 
@@ -62,20 +63,6 @@ class Sample:
 
 def draw_sample(sheet: Sheet, endpoint: Endpoint) -> Sample:
     """`sheet` has one row for each unit (and rater), in the order of the units."""
-    sample = _one_way_sample(sheet, endpoint)
-    members = _members(sample.sheet, endpoint.clusters) if endpoint.two_way else None
-    return replace(sample, members=members, bounded=endpoint.statistic.method in LEAST)
-
-
-def _members(sheet: Sheet, names: list[str]) -> Ints:
-    """Equal levels of the two columns are one member."""
-    columns = [sheet.frame[sheet.column(name)] for name in names]
-    if columns[0].name == columns[1].name:
-        raise InvalidInput(f"cluster names {columns[0].name} twice")
-    return codes(pl.concat([column.cast(pl.String) for column in columns])).reshape(2, -1).T
-
-
-def _one_way_sample(sheet: Sheet, endpoint: Endpoint) -> Sample:
     spec, votes = endpoint.statistic, None
     if isinstance(spec, inference.Kappa):
         units, choices = (
@@ -85,34 +72,46 @@ def _one_way_sample(sheet: Sheet, endpoint: Endpoint) -> Sample:
         votes = np.zeros((units.max() + 1, choices.max() + 1), dtype=np.int64)
         np.add.at(votes, (units, choices), 1)
         sheet = replace(sheet, frame=sheet.frame[first_rows(units)])
-    clusters = None
-    if columns := [sheet.complete(column).name for column in sheet.keys(endpoint.clusters)]:
-        clusters = group_ids(sheet.frame, columns)
+    clusters, members = _clusters(sheet, endpoint.clusters)
+    sample = partial(
+        Sample, sheet, clusters=clusters, members=members, bounded=spec.method in LEAST
+    )
 
     def pooled(values: Floats) -> Floats:
         return values if clusters is None else group_means(values, clusters)
 
     if votes is not None:
-        return Sample(sheet, statistics.FleissKappa(votes), clusters)
+        return sample(statistics.FleissKappa(votes))
     if isinstance(spec, inference.TwoGroups):
         sides = _sides(sheet, spec)
         if spec.method == "auc":
-            return Sample(sheet, statistics.Auc(sheet.numbers(), sides), clusters, sides)
+            return sample(statistics.Auc(sheet.numbers(), sides), sides=sides)
         labels = _by_cluster(sides, clusters, spec.column)
-        return Sample(
-            sheet, statistics.Difference(pooled(sheet.numbers()), labels), clusters, sides, True
-        )
+        difference = statistics.Difference(pooled(sheet.numbers()), labels)
+        return sample(difference, sides=sides, of_clusters=True)
     if isinstance(spec, inference.Against):
-        return Sample(sheet, _against(sheet, spec), clusters)
+        return sample(_against(sheet, spec))
     values = sheet.numbers()
     if spec.method == "median":
-        return Sample(sheet, statistics.Median(values), clusters)
+        return sample(statistics.Median(values))
     if spec.method == "share" and not np.isin(values, (0, 1)).all():
         raise InvalidInput(
             "a share needs values that are 0 or 1: end with a threshold or indicator step, or "
             "take a boolean column"
         )
-    return Sample(sheet, statistics.Mean(pooled(values)), clusters, of_clusters=True)
+    return sample(statistics.Mean(pooled(values)), of_clusters=True)
+
+
+def _clusters(sheet: Sheet, names: list[str]) -> tuple[Ints | None, Ints | None]:
+    """`Sample.clusters` and `Sample.members`. Equal levels of two columns are one member."""
+    columns = [sheet.complete(column) for column in sheet.keys(names)]
+    if len(columns) < len(names):
+        raise InvalidInput(f"cluster names {columns[0].name} twice")
+    if len(columns) < 2:
+        return codes(columns[0]) if columns else None, None
+    frames = [column.to_frame("member") for column in columns]
+    first, second = codes(pl.concat(frames, how="vertical_relaxed").to_series()).reshape(2, -1)
+    return dense(first * (second.max() + 1) + second), np.column_stack([first, second])
 
 
 def _sides(sheet: Sheet, spec: inference.TwoGroups) -> Ints:

@@ -117,7 +117,10 @@ def _analysis(lock: Lock) -> Iterator[str]:
         yield "It is inconclusive if a primary endpoint is, and none fails or is void."
     for endpoint in spec.items:
         yield f"### {plain(endpoint.id)} ({endpoint.role})"
-        described = sentences.describe_endpoint(endpoint), sentences.describe_rule(endpoint)
+        described = (
+            sentences.describe_endpoint(endpoint, lock.methods),
+            sentences.describe_rule(endpoint),
+        )
         yield plain(" ".join((endpoint.description, *described)))
     more = [f"Family {f.id} ({f.method}): {', '.join(f.endpoints)}." for f in spec.families]
     for rule in spec.rules:

@@ -1,5 +1,7 @@
 """Endpoints in plain sentences, generated from their definitions."""
 
+from collections.abc import Mapping
+
 from lawful_prereg.report import array_sentences, word_sentences
 from lawful_prereg.spec import array_steps, inference, steps
 from lawful_prereg.spec.conditions import Match, as_condition
@@ -30,7 +32,9 @@ _SIDES = {"greater": "one-sided (greater)", "less": "one-sided (less)", "two_sid
 _QUANTITIES = {"estimate": "the estimate", "lower": "the lower limit", "upper": "the upper limit"}
 
 
-def describe_endpoint(endpoint: Endpoint) -> str:
+def describe_endpoint(endpoint: Endpoint, methods: Mapping[str, int] | None = None) -> str:
+    """With a lock's `methods`, also what their versions add to the definition."""
+    revised = {name for name, version in (methods or {}).items() if version > 1}
     over = f", separately for each {endpoint.over}" if endpoint.over else ""
     cluster = f" (clustered by {' and '.join(endpoint.clusters)})" if endpoint.clusters else ""
     parts = [
@@ -39,10 +43,10 @@ def describe_endpoint(endpoint: Endpoint) -> str:
         f"{_statistic(endpoint.statistic)}{over}.",
     ]
     if interval := endpoint.interval:
-        parts.append(f"Give a {100 * interval.level:g}% {_interval(endpoint, interval)}.")
+        parts.append(f"Give a {100 * interval.level:g}% {_interval(endpoint, interval, revised)}.")
     if test := endpoint.test:
         maximum = f", on the maximum over {endpoint.over}" * endpoint.maximum
-        parts.append(f"Use {_test(endpoint, test)}{maximum}, {_SIDES[test.alternative]}.")
+        parts.append(f"Use {_test(endpoint, test, revised)}{maximum}, {_SIDES[test.alternative]}.")
     return " ".join(parts)
 
 
@@ -50,7 +54,7 @@ def _closed_form(endpoint: Endpoint) -> str:
     return "score" if endpoint.statistic.method in (*LEAST, "median") else "t"
 
 
-def _interval(endpoint: Endpoint, interval: inference.Interval) -> str:
+def _interval(endpoint: Endpoint, interval: inference.Interval, revised: set[str]) -> str:
     if interval.method == "clopper_pearson":
         return "Clopper-Pearson interval"
     strata = after("stratified by", interval.strata)
@@ -64,10 +68,14 @@ def _interval(endpoint: Endpoint, interval: inference.Interval) -> str:
     if interval.method == "auto":
         enough = f"{inference.BOOTSTRAP_FROM} or more independent units in each group"
         return f"{closed} or, with {enough}, a studentized{bootstrap}"
+    if "bootstrap" in revised and interval.method == "percentile":
+        return f"percentile{bootstrap}, widened to the {closed}"
+    if "bootstrap" in revised and endpoint.statistic.method == "share":
+        return closed + strata
     return f"{interval.method}{bootstrap}"
 
 
-def _test(endpoint: Endpoint, test: inference.Test) -> str:
+def _test(endpoint: Endpoint, test: inference.Test, revised: set[str]) -> str:
     method: str = test.method
     if endpoint.two_way and method in ("sign_flip", "permutation"):
         method = _closed_form(endpoint)
@@ -80,7 +88,10 @@ def _test(endpoint: Endpoint, test: inference.Test) -> str:
         followers = [f"{other.relabel} of {other.entity}" for other in test.also]
         moved += f" between the levels of {test.entity}{after('along with', followers)}"
     moved += f" before {test.before}" if hasattr(test, "before") else ""
-    return _TESTS[method] + moved + after("within", getattr(test, "within", []))
+    moved += after("within", getattr(test, "within", []))
+    if method == "permutation" and method in revised and endpoint.statistic.method == "difference":
+        moved += " (on Welch's t, unless a group has one unit)"
+    return _TESTS[method] + moved
 
 
 def describe_rule(endpoint: Endpoint) -> str:

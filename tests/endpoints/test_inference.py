@@ -9,6 +9,7 @@ from lawful_prereg.errors import InvalidInput
 from lawful_prereg.report.sentences import describe_endpoint, describe_rule
 from lawful_prereg.spec.base import parse
 from lawful_prereg.spec.endpoints import Endpoint
+from lawful_prereg.stats import METHODS
 
 SHARE = {"statistic": {"method": "share"}}
 ABOVE_HALF = {"interval": {}, "pass_if": {"lower": {"gt": 0.5}}}
@@ -37,6 +38,8 @@ def test_more_hits_in_ten_families_never_do_worse(workspace, method):
     assert lowers == sorted(lowers)
     assert lowers[-1] == pytest.approx(stats.binomtest(10, 10).proportion_ci().low)
     assert max(point["upper"] for point in found["curve"]) == 1
+    frozen = parse(Endpoint, share, "e").with_defaults()
+    assert "score interval" in describe_endpoint(frozen, METHODS)
 
 
 def test_a_ratio_of_means_ignores_a_denominator_near_zero(workspace):

@@ -200,7 +200,7 @@ def versions(*fields, **named):
 DESIGNS = {
     # The world, an effect, the lower limit's bound or None for a test, and the two forms.
     "12 prompts × 12 donors": (designs.crossed(12, 12), 1, None, AS_UNITS, TWO_WAY),
-    "The same, against clustering by prompt": (
+    "The same; plain is clustered by prompt": (
         designs.crossed(12, 12),
         1,
         None,
@@ -245,14 +245,14 @@ DESIGNS = {
         0.5,
         *versions("auc", "a"),
     ),
-    "The same, 12 families": (designs.families(12, True), 2, 0.5, *versions("auc", "a")),
+    "The same AUC, 12 families": (designs.families(12, True), 2, 0.5, *versions("auc", "a")),
     "Median's lower limit > 0, 4 families of 5": (
         designs.families(4),
         1,
         0,
         *versions("median", "a"),
     ),
-    "The same, 12 families ": (designs.families(12), 1, 0, *versions("median", "a")),
+    "The same median, 12 families": (designs.families(12), 1, 0, *versions("median", "a")),
     "The same, 2 units": (designs.normal(2), 1, 0, *versions("median")),
     "Accuracy's lower limit > ½, 4 families of 5": (
         designs.hits(designs.families(4)),
@@ -260,7 +260,7 @@ DESIGNS = {
         0.5,
         *versions("accuracy", "a"),
     ),
-    "The same, 12 families  ": (
+    "The same accuracy, 12 families": (
         designs.hits(designs.families(12)),
         1,
         0.5,
@@ -278,7 +278,7 @@ DESIGNS = {
         None,
         *versions("difference", test=PERMUTE),
     ),
-    "The same, SDs 3 to 1, against the t test": (
+    "The same, SDs 3 to 1; sound is the `t` test": (
         designs.two_groups(5, 20, 3),
         4,
         None,
@@ -334,7 +334,7 @@ def design_table(studies):
     )
     for name, (world, effect, bound, *forms) in DESIGNS.items():
         noise, power = ([passes(f, bound, world, e, studies) for f in forms] for e in (0, effect))
-        row(name.strip(), "5%" if bound is None else "2.5%", *noise, f"{effect:g}", *power)
+        row(name, "5%" if bound is None else "2.5%", *noise, f"{effect:g}", *power)
 
 
 def stronger_table(studies):

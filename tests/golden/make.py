@@ -135,9 +135,13 @@ def make(workspace, endpoints, values):
     return finish(workspace, table_study(workspace, DESIGN, endpoints, "golden"), values)
 
 
-if __name__ == "__main__":
+def store(name, make, endpoints, values):
     with tempfile.TemporaryDirectory() as folder:
         made = Workspace.init(Path(folder, "workspace"))
-        make(made, manifest(), data())
-        shutil.rmtree(HERE / "workspace", ignore_errors=True)
-        shutil.copytree(made.root, HERE / "workspace", ignore=shutil.ignore_patterns(".lawful"))
+        make(made, endpoints, values)
+        shutil.rmtree(HERE / name, ignore_errors=True)
+        shutil.copytree(made.root, HERE / name, ignore=shutil.ignore_patterns(".lawful"))
+
+
+if __name__ == "__main__":
+    store("workspace", make, manifest(), data())

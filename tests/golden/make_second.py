@@ -4,9 +4,7 @@ the bootstrap and the permutation: python tests/golden/make_second.py
 Its values are synthetic. Once a release has written this format, it must keep its results.
 """
 
-import shutil
 import sys
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +13,9 @@ HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent))
 
 from endpoints.kit import endpoint, groups, rows, table  # noqa: E402
-from golden.make import DRAWS, against, tested  # noqa: E402
+from golden.make import DRAWS, against, store, tested  # noqa: E402
 from studies import finish, table_study  # noqa: E402
 
-from lawful_prereg import Workspace  # noqa: E402
 from lawful_prereg.stats.stream import Stream  # noqa: E402
 
 DESIGN = table(
@@ -60,8 +57,4 @@ def make(workspace, endpoints, values):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        made = Workspace.init(Path(folder, "workspace"))
-        make(made, manifest(), data())
-        shutil.rmtree(HERE / "second", ignore_errors=True)
-        shutil.copytree(made.root, HERE / "second", ignore=shutil.ignore_patterns(".lawful"))
+    store("second", make, manifest(), data())

@@ -10,6 +10,20 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def quick_power():
+    """Most tests read no power, so they simulate little of it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("lawful_prereg.checks.power.DRAWS", 10)
+        yield
+
+
+@pytest.fixture
+def full_power(monkeypatch):
+    monkeypatch.setattr("lawful_prereg.checks.power.DRAWS", 400)
+    monkeypatch.setattr("lawful_prereg.checks.null_rehearsal._done", {})
+
+
 @pytest.fixture
 def workspace(tmp_path):
     return Workspace.init(tmp_path / "workspace")

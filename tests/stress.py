@@ -18,6 +18,7 @@ import transformers
 from studies import RANKED, STEER, edit_json, steering_study, write_csv
 
 from lawful_prereg import LawfulError, RunFailed, Workspace
+from lawful_prereg.checks import false_passes, power
 from lawful_prereg.measure import planning, steer  # noqa: F401
 from lawful_prereg.plan import inspect_model, recipes  # noqa: F401
 from lawful_prereg.seal import writer
@@ -105,6 +106,7 @@ def commands(workspace):
 
 
 def main(model, folder, wanted):
+    power.DRAWS, false_passes.DRAWS = 10, 20  # Each child simulates afresh.
     planning.CHUNK_TOKENS, rng, kills, unbroken = 320, random.Random(0), 0, None
     assert transformers.LlamaForCausalLM and transformers.PreTrainedTokenizerFast
     for number in range(wanted):
@@ -113,7 +115,7 @@ def main(model, folder, wanted):
         for verb, work in commands(workspace):
             for attempt in range(12 if unbroken else 0):
                 before = committed(workspace.root)
-                moment, size = rng.randint(2, 20 + 4 * attempt), rng.randint(100, 900)
+                moment, size = rng.randint(2, 6 + 6 * attempt), rng.randint(100, 900)
                 code = in_child(
                     partial(killed, work, moment) if attempt else partial(starved, work, size)
                 )

@@ -6,6 +6,7 @@ from lawful_prereg.audit.findings import Audit
 from lawful_prereg.audit.outside import Trust, check_head, check_proofs
 from lawful_prereg.audit.rating import rating_problems
 from lawful_prereg.audit.trace import trace
+from lawful_prereg.checks.judgement import later_findings
 from lawful_prereg.checks.leakage import inspect_leakage
 from lawful_prereg.endpoints.analysis import build_results, headline, selection_outcome
 from lawful_prereg.endpoints.comparison import compare_analysis
@@ -17,7 +18,7 @@ from lawful_prereg.seal.pins import pinned_file_changes, source_changes
 from lawful_prereg.spec.lock import Link
 from lawful_prereg.store.archive import bundled_study
 
-_SHOWN = ("title", "verdict", "confirmatory", "evidence", "waivers")
+_SHOWN = ("title", "verdict", "confirmatory", "evidence", "waivers", "averaged_over", "answers")
 
 
 class Auditor:
@@ -66,6 +67,7 @@ class Auditor:
         leakage, audit.facts["overlap"] = inspect_leakage(lock, paths.root)
         recorded = {finding.check for finding in leakage}
         audit.findings += [f for f in lock.findings if f.check not in recorded] + leakage
+        audit.facts["later_findings"] = [f.dump() for f in later_findings(lock, paths.root)]
         check_exposure(history, audit)
         check_proofs(history, self.trust, audit)
         if not history.unsealed():

@@ -24,7 +24,7 @@ def design_findings(
     rehearsed = [
         (e, rehearsal.evaluations[e.id]) for e in endpoints if e.id in rehearsal.evaluations
     ]
-    ranked = {e.from_ for e, evaluation in rehearsed if _ranks_direction(e, evaluation)}
+    ranked = {e.from_ for e, evaluation in rehearsed if ranks_direction(e, evaluation)}
     ranked |= {e.from_ for e in endpoints if e.id not in rehearsal.evaluations}  # Not yet known.
     for endpoint, evaluation in rehearsed:
         table, context = tables[endpoint.from_], rehearsal.contexts[endpoint.id]
@@ -59,7 +59,8 @@ def design_findings(
                         )
 
 
-def _ranks_direction(endpoint: Endpoint, evaluation: Evaluation) -> bool:
+def ranks_direction(endpoint: Endpoint, evaluation: Evaluation) -> bool:
+    """Whether it is a primary that ranks a direction among enough others."""
     sample = evaluation.curve.samples[0]
     return (
         endpoint.role == "primary"
@@ -73,7 +74,7 @@ def _ranks_direction(endpoint: Endpoint, evaluation: Evaluation) -> bool:
 
 def _dependence(endpoint: Endpoint, sheet: Sheet, design: Design) -> Iterator[Finding]:
     frame = sheet.frame
-    columns = sheet.keys([endpoint.cluster] if endpoint.cluster else endpoint.units)
+    columns = sheet.keys(endpoint.clusters or endpoint.units)
     units = group_ids(frame, columns)
     count = int(units.max()) + 1
 

@@ -36,7 +36,7 @@ def inspect_leakage(
     """The findings, waived or not, and each test cohort's overlap with each other set of texts."""
     items = {item.id: item for item in lock.prompts}
     findings, overlaps = [], []
-    origins = {recipe.id: _origin(lock, recipe, root) for recipe in lock.directions}
+    origins = {recipe.id: origin_of(lock, recipe, root) for recipe in lock.directions}
     references = _references(lock, items, origins)
     for name, table in lock.tables.items():
         if not table.model or not (prompts := [items[p] for p in table.levels("prompt")]):
@@ -72,8 +72,8 @@ def fitting_texts(lock: Lock, recipes: Iterable[str]) -> list[str]:
     return texts
 
 
-def _origin(lock: Lock, recipe: Direction, root: Path | None) -> tuple[Lock, Direction]:
-    """Sealed vectors leak whatever the recipe that first built them would."""
+def origin_of(lock: Lock, recipe: Direction, root: Path | None) -> tuple[Lock, Direction]:
+    """The lock and recipe that first built a direction, which a sealed one only copies."""
     if root and isinstance(recipe, SealedDirection):
         history = History(paths := StudyPaths(root, recipe.study))
         pinned = {Path(name).parent for name in lock.files}
@@ -83,7 +83,7 @@ def _origin(lock: Lock, recipe: Direction, root: Path | None) -> tuple[Lock, Dir
             if folder and folder.relative_to(root) in pinned:
                 for built in earlier.directions:
                     if recipe.direction in built.members():
-                        return _origin(earlier, built, root)
+                        return origin_of(earlier, built, root)
     return lock, recipe
 
 
@@ -92,7 +92,7 @@ def _references(lock: Lock, items: dict[str, Item], origins: Origins) -> dict[st
         text
         for theirs, recipe in origins.values()
         if theirs is not lock or not getattr(recipe, "cohort", None)  # Cohorts are listed below.
-        for text in fitting_texts(theirs, [recipe.id])
+        for text in fitting_texts(theirs, [recipe.id, *recipe.builds_on()])
     ]
     references = {"development prompts": lock.development, "direction-fitting prompts": fitting}
     references |= {f"the corpus of the lens {n}": lens.corpus for n, lens in lock.lenses.items()}

@@ -9,17 +9,18 @@ from typing import Any, TypeVar
 import numpy as np
 import polars as pl
 
+from lawful_prereg.checks.rehearsed import RehearsedEndpoint
 from lawful_prereg.endpoints.context import Context
 from lawful_prereg.endpoints.evaluate import Evaluation, Point, evaluate, select
 from lawful_prereg.endpoints.verdicts import adjust_families
 from lawful_prereg.errors import InvalidInput, Problems, hint, show
 from lawful_prereg.spec.base import repeated
-from lawful_prereg.spec.endpoints import Endpoint, EndpointSet
+from lawful_prereg.spec.endpoints import LEAST, Endpoint, EndpointSet
 from lawful_prereg.spec.inference import TwoGroups
 from lawful_prereg.spec.lock import Column, Table
 from lawful_prereg.spec.prompts import Item
 from lawful_prereg.spec.steps import listed
-from lawful_prereg.stats import METHODS, power
+from lawful_prereg.stats import METHODS
 from lawful_prereg.stats.arrays import Undefined
 from lawful_prereg.stats.intervals import clopper_pearson
 from lawful_prereg.stats.stream import Stream
@@ -28,10 +29,8 @@ from lawful_prereg.store.frames import DTYPES, PlannedRows, sorted_by_key
 _TRIES = 5
 """Simulated values can be degenerate by chance; a design is so every time."""
 _RESAMPLES = 2000
-_WIDTH = 32
+VECTOR_WIDTH = 32
 """Of every simulated vector."""
-_RANGES = {"spearman": -1, "fleiss_kappa": -1, "share": 0, "auc": 0, "accuracy": 0, "macro_f1": 0}
-"""The least value of each statistic whose greatest is 1."""
 T = TypeVar("T")
 
 
@@ -40,7 +39,9 @@ class Rehearsal:
     contexts: dict[str, Context] = field(default_factory=dict)
     evaluations: dict[str, Evaluation] = field(default_factory=dict)
     reports: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """For each endpoint: each step's columns, the units, the smallest p and the power."""
+    """For each endpoint: each step's columns, the units, and the smallest p."""
+    endpoints: dict[str, RehearsedEndpoint] = field(default_factory=dict)
+    """Those that passed the rehearsal."""
 
 
 def rehearse(
@@ -77,7 +78,9 @@ def rehearse(
     for endpoint in spec.items:
         with problems.at(f"endpoint {endpoint.id}"):
             work = functools.partial(evaluate, _quicker(endpoint), seed=0)
-            rehearsal.evaluations[endpoint.id] = attempt(endpoint.id, work, _guesses(endpoint))
+            rehearsal.evaluations[endpoint.id] = attempt(
+                endpoint.id, work, guessed_levels(endpoint)
+            )
     for selection in spec.selections:
         with problems.at(f"selection {selection.id}"):
             attempt(selection.id, functools.partial(select, selection), {})
@@ -89,8 +92,12 @@ def rehearse(
                     p for point in evaluation.judged for p in _unreachable(endpoint, point)
                 ]:
                     raise InvalidInput(*found)
+                context = rehearsal.contexts[endpoint.id]
+                rehearsal.endpoints[endpoint.id] = RehearsedEndpoint(
+                    endpoint, context, evaluation, planned
+                )
             steps = rehearsal.contexts[endpoint.id].columns
-            rehearsal.reports[endpoint.id] = {"steps": steps} | _outlook(endpoint, evaluation)
+            rehearsal.reports[endpoint.id] = {"steps": steps} | _outlook(evaluation)
     return rehearsal
 
 
@@ -120,7 +127,7 @@ def _quicker(endpoint: Endpoint) -> Endpoint:
     return endpoint.model_copy(update={"interval": interval})
 
 
-def _guesses(endpoint: Endpoint) -> dict[str, Column]:
+def guessed_levels(endpoint: Endpoint) -> dict[str, Column]:
     """Levels for a group column that is data and declares none."""
     if not isinstance(groups := endpoint.statistic, TwoGroups):
         return {}
@@ -138,7 +145,9 @@ def _simulated(
     for name in table.values:
         if (column := table.columns[name]).type == "vector":
             columns.append(
-                pl.Series(name, stream.normal(len(planned) * _WIDTH).reshape(-1, _WIDTH))
+                pl.Series(
+                    name, stream.normal(len(planned) * VECTOR_WIDTH).reshape(-1, VECTOR_WIDTH)
+                )
             )
             continue
         draws = stream.uniform(len(planned))
@@ -164,7 +173,7 @@ def _unreachable(endpoint: Endpoint, point: Point) -> Iterator[str]:
                 f"pass_if.p {rules['p']} cannot be reached: with {units} this test gives "
                 f"p >= {least:.4g}{' after adjustment' if point.p_adjusted else ''}; add units"
             )
-    least_value = _RANGES.get(endpoint.statistic.method)
+    least_value = LEAST.get(endpoint.statistic.method)
     for name in ("estimate", "lower", "upper"):
         if name not in rules:
             continue
@@ -176,6 +185,8 @@ def _unreachable(endpoint: Endpoint, point: Point) -> Iterator[str]:
                     clopper_pearson(k, point.units, interval.level) for k in (0, point.units)
                 )
                 low, high = (getattr(extreme, name) for extreme in extremes)
+            elif limits.best and not limits.too_few:
+                low, high = (low, limits.best[0]) if name == "lower" else (limits.best[1], high)
             elif limits.too_few or (not limits.degenerate and getattr(limits, name) is None):
                 yield (
                     f"pass_if.{name} cannot be reached: {units}, or the fewest in one group, are "
@@ -194,31 +205,8 @@ def _reachable(endpoint: Endpoint, name: Any, low: float, high: float) -> bool:
     return any(bounds.holds(a if a == b else (a + b) / 2) for a in marks for b in marks)
 
 
-def _outlook(endpoint: Endpoint, evaluation: Evaluation) -> dict[str, Any]:
+def _outlook(evaluation: Evaluation) -> dict[str, Any]:
     point = min(evaluation.judged, key=lambda point: point.independent)
-    outlook: dict[str, Any] = {"units": point.independent, "smallest_p": None, "detectable": None}
-    alphas = []
-    if endpoint.test and point.tested:
-        least = outlook["smallest_p"] = point.p_adjusted or point.tested.smallest
-        rule = endpoint.pass_if.get("p")
-        alpha = (rule and (rule.le or rule.lt)) or 0.05
-        if least > alpha:
-            return outlook
-        shared = least / point.tested.smallest * (len(evaluation.points) if endpoint.maximum else 1)
-        alphas.append(alpha / shared / (2 if endpoint.test.alternative == "two_sided" else 1))
-    if endpoint.interval and (not alphas or endpoint.pass_if.keys() & {"lower", "upper"}):
-        alphas.append((1 - endpoint.interval.level) / 2)
-    if not alphas:
-        return outlook
-    units, method = point.independent, endpoint.statistic.method
-    sides = evaluation.curve.samples[evaluation.points.index(point)].sides
-    if method == "spearman":
-        angle = power.detectable_angle(min(alphas), units - 3)
-        scale, effect = "rho", angle and math.tanh(angle)
-    elif method in ("mean", "median") or sides is not None:
-        highs = 0 if sides is None else round(units * sides.mean())
-        sizes = (units,) if sides is None else (highs, units - highs)
-        scale, effect = "Cohen's d", power.detectable_shift(min(alphas), *sizes)
-    else:
-        scale, effect = "Cohen's h", power.detectable_angle(min(alphas), units)
-    return outlook | {"detectable": effect, "scale": scale}
+    least = (point.p_adjusted or point.tested.smallest) if point.tested else None
+    unlimited = least is not None and least < 1e-300  # A test in closed form has no floor.
+    return {"units": point.independent, "smallest_p": None if unlimited else least}

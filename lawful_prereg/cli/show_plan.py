@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from lawful_prereg.cli.show_inputs import inputs
 from lawful_prereg.cli.show_results import findings, number
+from lawful_prereg.report.caveats import rehearsal_lines
 from lawful_prereg.text import Json
 
 
@@ -39,9 +40,8 @@ def checked(plan: Json) -> Iterator[str]:
         outlook = [f"{endpoint['units']:,} units"]
         if endpoint["smallest_p"] is not None:
             outlook.append(f"smallest p {number(endpoint['smallest_p'])}")
-        if endpoint["detectable"]:
-            outlook.append(f"80% power at {endpoint['scale']} = {endpoint['detectable']:.2f}")
         yield f"Endpoint {name}: {', '.join(outlook)}"
+        yield from (f"  {line}" for line in rehearsal_lines(endpoint))
         yield from (
             f"  {step}: {', '.join(columns)}" for step, columns in endpoint["steps"].items()
         )

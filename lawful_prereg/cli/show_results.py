@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import click
 
 from lawful_prereg.cli.show_circuits import circuit_notes, circuit_rows
+from lawful_prereg.report.caveats import answer_lines, scope_lines
 from lawful_prereg.text import Json, waiver_text
 
 _POINTS_SHOWN = 50
@@ -33,6 +34,9 @@ def verdict(done: Json, indent: str = "") -> Iterator[str]:
     yield from (f"{indent}Waiver of {waiver_text(waiver)}" for waiver in done["waivers"])
     if done["siblings"]:
         yield f"{indent}Sibling studies on these prompts: {', '.join(done['siblings'])}"
+    yield from (indent + line for line in (*scope_lines(done), *answer_lines(done)))
+    for found in done.get("later_findings", []):
+        yield "{}Later finding [{check}] {subject}: {message}".format(indent, **found)
 
 
 def _numbers(point: Json) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import polars as pl
 
+from lawful_prereg.endpoints.answers_in_play import answers_in_play
 from lawful_prereg.endpoints.context import Context
 from lawful_prereg.endpoints.derived import read_rows, summaries
 from lawful_prereg.endpoints.evaluate import select
@@ -79,6 +80,7 @@ def headline(history: History) -> Json:
         for w in each.protocol.waivers
     }
     exposure = {name: found for name in lock.tables if (found := exposure_of(history, lock, name))}
+    rehearsed = lock.rehearsal.endpoints.items() if lock.rehearsal else ()
     return {
         "kind": "results",
         "format": 1,
@@ -95,6 +97,10 @@ def headline(history: History) -> Json:
         "notes": lock.notes,
         "exposed_by": sorted({study for found in exposure.values() for study in found.by}),
         "siblings": sorted({study for found in exposure.values() for study in found.siblings}),
+        "averaged_over": {
+            name: each.averaged_over for name, each in rehearsed if each.averaged_over
+        },
+        "answers": answers_in_play(history, lock),
         "rules": judged["rules"],
         "selections": judged["selections"],
         "endpoints": judged["endpoints"],

@@ -22,8 +22,8 @@ from lawful_prereg.seal.layout import StudyPaths
 from lawful_prereg.text import Json
 
 TOLERANCE = 1e-9
-_UNCOMPARED = {"notes", "message", "error", "refusal", "changes", "later_findings"}
-"""The harness's own words, and what the release that reads the study adds."""
+_UNCOMPARED = {"notes", "message", "error", "refusal", "changes"}
+"""The harness's own words."""
 _REQUIRED = {
     *("study", "verdict", "confirmatory", "evidence", "version", "lock", "head"),
     *("waivers", "findings", "exposed_by", "siblings", "amendments", "post_hoc", "removed"),
@@ -31,9 +31,9 @@ _REQUIRED = {
     *("estimate", "lower", "upper", "p", "p_adjusted", "units", "unit_values", "excluded_rows"),
 }
 """Keys that every release writes, so that stored results cannot leave a finding out."""
-_BY_NAME = {"endpoints", "selections", "circuits"}
+_BY_NAME = {"endpoints", "selections", "circuits", "answers"}
 """Objects whose keys are the study's own names, and whose values are results."""
-_DATA = {"rules", "unit_values", "candidates", "excluded_rows"}
+_DATA = {"rules", "unit_values", "candidates", "excluded_rows", "averaged_over"}
 """Objects whose keys are the study's own names, and which are compared whole."""
 
 

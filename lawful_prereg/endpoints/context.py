@@ -51,6 +51,8 @@ class Context:
     """Each cohort's prompt ids."""
     methods: Mapping[str, int] = field(default_factory=METHODS.copy)
     """The version of each method, as the lock records it."""
+    quick: bool = False
+    """Set where a rule is run many times over: large nulls are sampled, never enumerated."""
     apart: tuple[str, ...] = ()
     """Columns that every step keeps apart: the curve's, and the null draw."""
     moving: dict[str, str] = field(default_factory=dict)

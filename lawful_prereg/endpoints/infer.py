@@ -104,7 +104,7 @@ def tests_of(
         null, exact = shuffled_null(endpoint, test, curve, context, stream())
     else:
         tested = ([curve.samples[point] for point in group] for group in groups)
-        return [_test(test, endpoint, samples, stream(), context.methods) for samples in tested]
+        return [_test(test, endpoint, samples, stream(), context) for samples in tested]
     statistics = [sample.statistic for sample in curve.samples]
     observed = np.array([statistic.estimate() for statistic in statistics])
     centre = (
@@ -131,7 +131,7 @@ def _test(
     endpoint: Endpoint,
     samples: list[Sample],
     stream: Stream,
-    methods: Mapping[str, int],
+    context: Context,
 ) -> Tested:
     first = samples[0]
     shared = first.sheet.keys(endpoint.units)
@@ -151,7 +151,10 @@ def _test(
     match test:
         case inference.SignFlip():
             centred = snapped(np.stack(means) - test.null, abs(test.null))
-            flipped = signs.sign_flip(centred, test.alternative, test.resamples, stream)
+            exact_units = 20 if context.quick else signs.EXACT_UNITS
+            flipped = signs.sign_flip(
+                centred, test.alternative, test.resamples, stream, exact_units
+            )
             return replace(flipped, null_mean=flipped.null_mean + test.null)
         case inference.BootstrapT():
             return student.bootstrap_t_test(
@@ -160,7 +163,7 @@ def _test(
         case inference.Permutation():
             blocks = first.for_statistic(first.ids(test.within), "test.within")
             clusters = None if first.of_clusters else first.clusters
-            studentized = methods.get("permutation", 1) > 1
+            studentized = context.methods.get("permutation", 1) > 1
             return permutations.permutation(
                 labelled, test.alternative, test.resamples, stream, blocks, clusters, studentized
             )

@@ -32,7 +32,7 @@ def matches(sheet: Sheet, match: Match, strict: bool = False) -> pl.Series:
 
 
 def among(series: pl.Series, levels: Sequence[Scalar | None], strict: bool = False) -> pl.Series:
-    mask = pl.repeat(False, len(series), eager=True)
+    mask = pl.Series(np.zeros(len(series), dtype=bool))
     for level in levels:
         fits = level is None or kind_of(series) == kind_of(pl.Series([level]))
         found = fits and (series.is_null() if level is None else series.eq_missing(level))

@@ -19,7 +19,7 @@ from lawful_prereg.endpoints import (
 )
 from lawful_prereg.endpoints.context import Context
 from lawful_prereg.endpoints.matching import partners, require_comparable
-from lawful_prereg.endpoints.sheet import VALUE, Sheet
+from lawful_prereg.endpoints.sheet import VALUE, Sheet, codes, first_rows, group_ids
 from lawful_prereg.errors import InvalidInput
 from lawful_prereg.spec import array_steps, steps
 
@@ -49,6 +49,24 @@ def _join(sheet: Sheet, step: steps.Join, context: Context) -> Sheet:
     on = [name for name in context.apart if sheet.find(name) and other.find(name)] + step.on
     joined = other.scalars().gather(partners(sheet, other, on, step.from_))
     return replace(sheet, frame=sheet.frame.with_columns(joined.alias(sheet.fresh(step.as_))))
+
+
+def _best(sheet: Sheet, step: steps.Best, context: Context) -> Sheet:
+    other = run_pipeline(step, context, f"{context.step}.")
+    on = [name for name in context.apart if sheet.find(name) and other.find(name)] + step.on
+    (theirs,), (own,) = other.keys([step.choose]), sheet.keys([step.choose])
+    other.require_one_each([*other.keys(on), theirs], "candidate")
+    groups = group_ids(other.frame, other.keys(on))
+    badness = -other.numbers() if step.best == "max" else other.numbers()
+    order = np.lexsort((codes(other.frame[theirs]), badness, groups))  # The lowest wins a tie.
+    winners = replace(other, frame=other.frame[order[first_rows(groups[order])]])
+    require_comparable(sheet.frame[own], other.frame[theirs])
+    if lacking := {*other.frame[theirs]} - {*sheet.frame[own]}:
+        raise InvalidInput(f"{step.from_} could choose {own} {min(lacking)}, which these rows lack")
+    chosen = winners.frame[theirs].gather(partners(sheet, winners, on, step.from_))
+    dropped = {column for column in sheet.planned if own in (column, column.partition(".")[0])}
+    frame = sheet.frame.filter(sheet.frame[own] == chosen).drop(dropped, strict=False)
+    return replace(sheet, frame=frame, planned=sheet.planned - dropped)
 
 
 def _project(sheet: Sheet, step: steps.Project, context: Context) -> Sheet:
@@ -88,6 +106,7 @@ _STEPS: dict[type, Callable[[Sheet, Any, Context], Sheet]] = {
     steps.Along: group_steps.along,
     steps.Calibrate: group_steps.calibrate,
     steps.Join: _join,
+    steps.Best: _best,
     steps.Project: _project,
     steps.Stack: _stack,
     array_steps.Normalize: vector_steps.normalize,

@@ -11,6 +11,7 @@ from lawful_prereg.endpoints.context import Context
 from lawful_prereg.endpoints.group_steps import require
 from lawful_prereg.endpoints.matching import among, partners
 from lawful_prereg.endpoints.sheet import (
+    DRAW,
     OTHER,
     VALUE,
     Sheet,
@@ -48,7 +49,8 @@ def center(sheet: Sheet, step: array_steps.Center, context: Context) -> Sheet:
 
 def project(sheet: Sheet, fit: Sheet, step: steps.Project, context: Context) -> Sheet:
     """`fit` holds the rows of the step's own pipeline."""
-    vectors, fitting, on = sheet.vectors(), fit.vectors(), fit.keys(step.on)
+    matched = [DRAW, *step.on] if DRAW in fit.planned else step.on
+    vectors, fitting, on = sheet.vectors(), fit.vectors(), fit.keys(matched)
     if vectors.shape[1] != fitting.shape[1]:
         raise InvalidInput(
             f"the vectors have {vectors.shape[1]} coordinates here and {fitting.shape[1]} in "
@@ -72,7 +74,7 @@ def project(sheet: Sheet, fit: Sheet, step: steps.Project, context: Context) -> 
         require(fit, on, ids, present, f"has no {column} = {side!r}")
         means.append(mean_vectors(fitting[rows], ids[rows]))
     each = replace(fit, frame=fit.frame[first_rows(ids)])
-    partner = partners(sheet, each, step.on, step.from_)
+    partner = partners(sheet, each, matched, step.from_)
     middle, direction = (means[0] + means[1]) / 2, unit(difference(*means))
     terms = (vectors - middle[partner]) * direction[partner]
     return sheet.with_data(snapped(terms.sum(axis=1), np.abs(terms).sum(axis=1)))

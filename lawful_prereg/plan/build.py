@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from lawful_prereg.checks.design import aliasing_notes, design_findings
+from lawful_prereg.checks.design import aliasing_notes
+from lawful_prereg.checks.judgement import judge_design
 from lawful_prereg.checks.leakage import inspect_leakage, waive
 from lawful_prereg.checks.rehearsal import rehearse
 from lawful_prereg.checks.sharing import sharing_problems
@@ -16,6 +17,7 @@ from lawful_prereg.seal.layout import StudyPaths
 from lawful_prereg.seal.versions import amended_versions, current_versions
 from lawful_prereg.spec.endpoints import EndpointSet
 from lawful_prereg.spec.lock import Finding, Lock
+from lawful_prereg.spec.rehearsed import Rehearsed
 from lawful_prereg.spec.unions import readable
 
 
@@ -45,11 +47,6 @@ def build_plan(paths: StudyPaths, history: History | None = None) -> Plan:
     rehearsal = rehearse(
         endpoints, tables, problems, measured["prompts"], measured["cohorts"], versions
     )
-    found = [*resolved.findings, *design_findings(endpoints.items, tables, rehearsal, problems)]
-    design = waive(found, protocol.waivers)
-    for finding in design:
-        if not finding.waived:
-            problems.add(_refusal(finding))
     lock = Lock(
         study=paths.study,
         version=len(locks) + 1,
@@ -58,12 +55,15 @@ def build_plan(paths: StudyPaths, history: History | None = None) -> Plan:
         endpoints=endpoints,
         carried={name: context.carried for name, context in sorted(rehearsal.contexts.items())},
         methods=versions,
-        findings=design,
+        findings=[],
         development=draft.development,
         attempts={},
         sources=draft.sources,
         **measured,
     )
+    found, simulated = judge_design(lock, paths.root, rehearsal, problems)
+    design = waive([*resolved.findings, *found], protocol.waivers)
+    problems.found += [_refusal(finding) for finding in design if not finding.waived]
     problems.found += sharing_problems(paths, lock, locks[-1] if locks else None)
     leakage, overlap = inspect_leakage(lock, paths.root)
     blocking = [_refusal(f) for f in leakage if not f.waived and protocol.role == "confirmatory"]
@@ -72,10 +72,13 @@ def build_plan(paths: StudyPaths, history: History | None = None) -> Plan:
     if blocking:
         raise Leakage(*blocking)
     notes = sorted({note for table in tables.values() for note in aliasing_notes(table)})
-    lock = lock.model_copy(
-        update={"findings": design + leakage, "attempts": attempts_of(lock, locks)}
-    )
-    return Plan(lock, rehearsal.reports, resolved.shown, overlap, notes)
+    settled = {"findings": design + leakage, "rehearsal": simulated}
+    lock = lock.model_copy(update=settled | {"attempts": attempts_of(lock, locks)})
+    reports = {
+        name: report | simulated.endpoints.get(name, Rehearsed()).dump()
+        for name, report in rehearsal.reports.items()
+    }
+    return Plan(lock, reports, resolved.shown, overlap, notes)
 
 
 def _without(endpoints: EndpointSet, measurements: set[str]) -> EndpointSet:

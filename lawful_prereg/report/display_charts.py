@@ -65,7 +65,7 @@ def _streams(name: str, keys: list[str], along: str, units: pl.DataFrame) -> lis
 def _classes(lock: Lock, endpoint: Endpoint) -> dict[str, str]:
     """Each prompt's cluster or family, if those are few enough to tell apart."""
     table = lock.readable[endpoint.from_]
-    for name in filter(None, (endpoint.cluster, table.design.family)):
+    for name in filter(None, (*endpoint.clusters, table.design.family)):
         for axis in (axis for axis in table.axes if "prompt" in axis.keys):
             for column in meanings(name, axis.labels):
                 if len({*axis.labels[column]}) <= _MOST_CLASSES:

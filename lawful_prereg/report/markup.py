@@ -6,7 +6,7 @@ from typing import Any
 import jinja2
 
 from lawful_prereg import __version__
-from lawful_prereg.report import tables, text
+from lawful_prereg.report import caveats, tables, text
 from lawful_prereg.text import counted, visible
 
 
@@ -25,5 +25,5 @@ def _environment() -> jinja2.Environment:
     )
     for function in (text.number, text.level, counted):
         environment.filters[function.__name__] = function
-    environment.globals |= {"tables": tables, "version": __version__}
+    environment.globals |= {"tables": tables, "words": caveats, "version": __version__}
     return environment

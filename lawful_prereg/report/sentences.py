@@ -185,6 +185,12 @@ def _step(step: steps.Step) -> str:
             return f"call each unordered pair of {' and '.join(step.columns)} {step.as_}"
         case steps.Join():
             return f"join as {step.as_}{after('on', step.on)} ({describe_pipeline(step)})"
+        case steps.Best():
+            end = "highest" if step.best == "max" else "lowest"
+            return (
+                f"keep{after('for each', step.on)} the {step.choose} at which another value is "
+                f"{end} ({describe_pipeline(step)})"
+            )
         case steps.Project():
             return (
                 f"project on the mean vector of {_sides(step, 'minus that of')}"

@@ -4,7 +4,14 @@ from typing import Literal
 
 from lawful_prereg.spec.input_checks import InputCheck
 
-DesignCheck = Literal["repeats_as_units", "dependent_units", "unranked_direction", "aliased_label"]
+DesignCheck = Literal[
+    "repeats_as_units",
+    "dependent_units",
+    "unranked_direction",
+    "aliased_label",
+    "false_passes",
+    "unmatched_controls",
+]
 LeakageCheck = Literal[
     "tracked_term",
     "answer_in_concepts",

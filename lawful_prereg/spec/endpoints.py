@@ -39,7 +39,7 @@ class Endpoint(Pipeline):
     description: str = ""
     unit: Text | Annotated[Columns, Field(min_length=1)]
     """The steps must end with exactly one value for each."""
-    cluster_: Text | _Clusters | None = Field(default=None, alias="cluster")
+    cluster: Text | _Clusters | None = None
     """Where units are dependent: the column whose levels are not. With two columns, such as prompt
     and donor, units are dependent where they share a level, whichever column holds it."""
     over: Text | None = None
@@ -64,12 +64,7 @@ class Endpoint(Pipeline):
 
     @property
     def clusters(self) -> list[str]:
-        return [self.cluster_] if isinstance(self.cluster_, str) else self.cluster_ or []
-
-    @property
-    def cluster(self) -> str | None:
-        """The first cluster column."""
-        return self.clusters[0] if self.clusters else None
+        return [self.cluster] if isinstance(self.cluster, str) else self.cluster or []
 
     @property
     def two_way(self) -> bool:

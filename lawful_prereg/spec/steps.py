@@ -138,6 +138,16 @@ class Join(Pipeline):
     as_: Text = Field(alias="as")
 
 
+class Best(Pipeline):
+    """Keep each group's rows at the level where another pipeline's value is best, as when every
+    direction chooses its own layer on other prompts. The chosen column is then dropped."""
+
+    step: Literal["best"]
+    choose: Text
+    on: Columns
+    best: Literal["max", "min"] = "max"
+
+
 class Project(Pipeline, Sides):
     """Each vector's distance along the unit difference of another pipeline's two mean vectors,
     from their midpoint."""
@@ -181,6 +191,7 @@ Step = Annotated[
     | Calibrate
     | Pair
     | Join
+    | Best
     | Project
     | Stack
     | ArrayStep
@@ -189,5 +200,6 @@ Step = Annotated[
 ]
 Pipeline.model_rebuild()
 Join.model_rebuild()
+Best.model_rebuild()
 Project.model_rebuild()
 Stack.model_rebuild()

@@ -9,11 +9,17 @@ from lawful_prereg.stats.tails import Alternative, Tested, tail
 EXACT_UNITS = 40
 
 
-def sign_flip(values: Floats, alternative: Alternative, resamples: int, stream: Stream) -> Tested:
+def sign_flip(
+    values: Floats,
+    alternative: Alternative,
+    resamples: int,
+    stream: Stream,
+    exact_units: int = EXACT_UNITS,
+) -> Tested:
     """The mean against all signings of the units. `values` is [points, units]; with several
     points, a unit's sign is the same at all of them and the maximum is tested."""
     points, units = finite(values).shape
-    if points == 1 and units <= EXACT_UNITS:
+    if points == 1 and units <= exact_units:
         return _meet_in_the_middle(values[0], alternative)
     exact = units < 40 and 2**units <= resamples
     null = _signed_sums(values) if exact else _sampled_sums(values, resamples, stream)

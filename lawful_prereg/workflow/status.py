@@ -79,7 +79,9 @@ def status(paths: StudyPaths) -> dict[str, Any]:
     try:
         results = json.loads(read_text(paths.analysis / "results.json", "results", MAX_LOCK_BYTES))
         if results["head"] == ledger.last_result.digest:
-            return stands("analyzed", f"audit {study}", **{key: results[key] for key in _SHOWN})
+            shown = {key: results[key] for key in _SHOWN}
+            shown["averaged_over"] = results.get("averaged_over", {})
+            return stands("analyzed", f"audit {study}", **shown)
     except _UNREADABLE:
         pass  # Whatever is there, `analyze` rebuilds it.
     return stands("sealed", f"analyze {study}")

@@ -149,7 +149,7 @@ def test_a_trace_that_does_not_follow_the_rule_is_refused(workspace, planted, mo
 
 
 def test_only_run_and_a_trusting_replay_execute_pinned_code(workspace, planted):
-    witness = workspace.root / "executed"
+    witness = workspace.root.parent / "executed"
     edit(workspace, "import torch\n", f"import torch\nopen({str(witness)!r}, 'w').close()\n")
     workspace.check(planted(more=[RESPONSE, PROBE]))
     workspace.freeze("study")

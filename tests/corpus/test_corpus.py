@@ -85,3 +85,22 @@ def test_an_unfinished_study_runs_to_its_verdict(stored, study):
     stored.run(study)
     assert stored.analyze(study)["confirmatory"]
     assert stored.audit(study)["exit_code"] == 0
+
+
+def test_a_later_check_is_shown_beside_the_verdict_and_changes_no_exit_code(stored):
+    for words in (["audit", "lax"], ["analyze", "lax", "--check"]):
+        done = lawful(stored, *words)
+        assert done.exit_code == 0
+        assert "Verdict: pass (confirmatory; evidence: prospective)" in done.output
+        assert "Later finding [false_passes] size" in done.output
+    stored.report("lax")
+    assert "Found by a later check" in (stored.root / "analysis/lax/report.html").read_text()
+    assert stored.audit("resumed")["studies"][0]["later_findings"] == []
+
+
+def test_an_old_study_that_has_not_run_is_amended_under_todays_checks(stored):
+    manifest = stored.root / "manifests/waiting.endpoints.json"
+    edit_json(
+        manifest, lambda m: m["items"][0]["steps"].append({"step": "arithmetic", "op": "abs"})
+    )
+    assert "[false_passes]" in lawful(stored, "amend", "waiting", "--reason", "Sizes.").output

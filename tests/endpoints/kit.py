@@ -47,9 +47,9 @@ def groups(method, column, high=1, low=0):
 
 
 def analyse(workspace, design, endpoints, name="t", **values):
-    return finish(
-        workspace, table_study(workspace, design, endpoints, name), rows(design, **values)
-    )
+    """It is exploratory, so that a design need not hold its level to be analysed."""
+    study = table_study(workspace, design, endpoints, name, role="exploratory")
+    return finish(workspace, study, rows(design, **values))
 
 
 def refusal(workspace, study):

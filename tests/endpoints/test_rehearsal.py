@@ -96,14 +96,14 @@ def test_a_broken_design_is_refused_before_the_freeze(workspace, message):
     assert not list(workspace.root.rglob("*.lock.json"))
 
 
-def test_check_shows_columns_the_smallest_p_and_the_power(workspace):
+def test_check_shows_columns_the_smallest_p_and_the_power(workspace, full_power):
     study = table_study(workspace, DESIGN, [TESTED])
     report = workspace.check(study)["endpoints"]["e"]
     assert report["steps"] == {"steps[0] mean": ["u", "u.kind", "u.rare", "u.side", "value"]}
     assert (report["units"], report["smallest_p"]) == (6, 1 / 64)
-    assert report["detectable"] == pytest.approx(1.19, abs=0.005)  # One-sided t test, 6 units.
+    assert report["power"]["effect"] == pytest.approx(1.25, abs=0.1)  # A t test needs 1.19.
     shown = lawful(workspace, "check", study).output
-    assert all(text in shown for text in ("u.kind", "0.0156", "1.19"))
+    assert all(text in shown for text in ("u.kind", "0.0156", "80% power"))
 
 
 def assert_waivable(workspace, check, write):

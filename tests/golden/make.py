@@ -132,7 +132,8 @@ def data():
 
 
 def make(workspace, endpoints, values):
-    return finish(workspace, table_study(workspace, DESIGN, endpoints, "golden"), values)
+    study = table_study(workspace, DESIGN, endpoints, "golden", role="exploratory")
+    return finish(workspace, study, values)
 
 
 def store(name, make, endpoints, values):

@@ -3,7 +3,6 @@ import pytest
 from scipy import stats
 from sklearn import metrics
 
-from lawful_prereg.stats import power
 from lawful_prereg.stats import statistics as ours
 from lawful_prereg.stats.arrays import Undefined
 from lawful_prereg.stats.multiplicity import adjust
@@ -85,16 +84,3 @@ def test_adjustments_agree_with_scipy_and_the_definition():
     assert adjust(p, "benjamini_hochberg") == pytest.approx(stats.false_discovery_control(p))
     holm = [min(max(q * (p >= q).sum() for q in p if q <= own), 1) for own in p]
     assert adjust(p, "holm") == pytest.approx(holm)
-
-
-@pytest.mark.parametrize("sizes", [(6,), (30,), (1, 39), (10, 12)])
-def test_the_detectable_effect_has_the_stated_power_in_simulated_t_tests(sizes):
-    rng = np.random.default_rng(3)
-    first, *second = (rng.normal(size=(size, 8000)) for size in sizes)
-    first += power.detectable_shift(0.025, *sizes)
-    if second:
-        t = (first.mean(0) - second[0].mean(0)) / np.sqrt(sum(1 / size for size in sizes))
-        t /= np.sqrt(sum(len(g) * g.var(0) for g in (first, *second)) / (sum(sizes) - 2))
-    else:
-        t = stats.ttest_1samp(first, 0).statistic
-    assert np.mean(t > stats.t.isf(0.025, sum(sizes) - len(sizes))) == pytest.approx(0.8, abs=0.015)

@@ -1,0 +1,49 @@
+"""All the findings on a design, by the version of the checks that its lock records."""
+
+from pathlib import Path
+
+from lawful_prereg.checks.controls import control_findings
+from lawful_prereg.checks.design import design_findings
+from lawful_prereg.checks.leakage import waive
+from lawful_prereg.checks.null_rehearsal import rehearse_nulls
+from lawful_prereg.checks.rehearsal import Rehearsal, rehearse
+from lawful_prereg.errors import Problems
+from lawful_prereg.seal.versions import RULES
+from lawful_prereg.spec.lock import Finding, Lock
+from lawful_prereg.spec.rehearsed import NullRehearsal
+
+
+def judge_design(
+    lock: Lock, root: Path, rehearsal: Rehearsal, problems: Problems
+) -> tuple[list[Finding], NullRehearsal]:
+    """The findings before any waiver, and what the simulations showed. Only a confirmatory study
+    must hold its level."""
+    static = list(design_findings(lock.endpoints.items, lock.readable, rehearsal, problems))
+    judged = rehearse_nulls(lock.endpoints, rehearsal)
+    if lock.version_of("design") == 1:
+        return static, judged.record
+    # The rule on dependent units only guesses, so a simulation that clears an endpoint decides.
+    found = [f for f in static if f.check != "dependent_units" or f.subject not in judged.cleared]
+    if lock.protocol.role == "confirmatory":
+        repeats = {finding.subject for finding in found if finding.check == "repeats_as_units"}
+        for finding in judged.findings:
+            if finding.check != "dependent_units" or finding.subject not in repeats:
+                found = [
+                    f for f in found if (f.check, f.subject) != (finding.check, finding.subject)
+                ]
+                found.append(finding)
+        found += control_findings(lock, root, rehearsal)
+    return found, judged.record
+
+
+def later_findings(lock: Lock, root: Path) -> list[Finding]:
+    """What today's checks find in a study that was frozen before they existed, under its own
+    methods. They are shown beside the verdict, and change neither it nor any exit code."""
+    if lock.version_of("design") >= RULES["design"] or lock.protocol.role != "confirmatory":
+        return []
+    primaries = [e for e in lock.endpoints.items if e.role == "primary" and e.inferential]
+    only = lock.endpoints.model_copy(update={"items": primaries, "selections": []})
+    rehearsal = rehearse(only, lock.readable, Problems(), lock.prompts, lock.cohorts, lock.methods)
+    found = rehearse_nulls(lock.endpoints, rehearsal, with_power=False).findings
+    found += control_findings(lock, root, rehearsal)
+    return [finding for finding in waive(found, lock.protocol.waivers) if not finding.waived]

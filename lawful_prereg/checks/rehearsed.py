@@ -1,0 +1,129 @@
+"""An endpoint that has passed the rehearsal, and the part of the plan that it reads."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import polars as pl
+
+from lawful_prereg.checks.anatomy import pipelines_of, steps_of
+from lawful_prereg.endpoints.context import Context
+from lawful_prereg.endpoints.evaluate import Evaluation
+from lawful_prereg.endpoints.matching import matches, split_match
+from lawful_prereg.endpoints.pipeline import run_steps
+from lawful_prereg.endpoints.sheet import VALUE, Sheet, meanings
+from lawful_prereg.seal.canonical import digest_bytes
+from lawful_prereg.spec.endpoints import Endpoint
+from lawful_prereg.spec.steps import Pipeline, Where
+
+_VECTOR_COST = 8
+"""A row that holds a vector costs about so many that hold a number."""
+
+
+@dataclass(frozen=True)
+class RehearsedEndpoint:
+    endpoint: Endpoint
+    context: Context
+    evaluation: Evaluation
+    planned: Callable[[str], pl.DataFrame]
+    """A measurement's keys and labels, sorted by key."""
+
+    @cached_property
+    def smallest_point(self) -> Sheet:
+        """The unit values at the point of its curve that has the fewest independent units."""
+        return self.evaluation.curve.parts[self._smallest]
+
+    @cached_property
+    def _smallest(self) -> int:
+        counts = [sample.independent for sample in self.evaluation.curve.samples]
+        return counts.index(min(counts))
+
+    @property
+    def units(self) -> pl.DataFrame:
+        """A row for each unit of that point, with the keys and labels that the steps carried."""
+        return self.evaluation.curve.samples[self._smallest].sheet.frame
+
+    def units_are(self, key: str) -> bool:
+        return self.smallest_point.keys(self.endpoint.units) == [key]
+
+    @cached_property
+    def rows(self) -> dict[str, pl.DataFrame]:
+        """The planned rows of each table that its opening `where` steps keep. Where each point of
+        a curve is judged alone, only the smallest point's."""
+        endpoint, pipelines = self.endpoint, pipelines_of(self.endpoint)
+        kept: dict[str, pl.Series] = {}
+        for pipeline in pipelines:
+            mask = self._opening_mask(pipeline)
+            kept[pipeline.from_] = mask | kept.get(pipeline.from_, mask)
+        rows = {name: self.planned(name).filter(mask) for name, mask in kept.items()}
+        read_once = sum(pipeline.from_ == endpoint.from_ for pipeline in pipelines) == 1
+        if endpoint.over and not endpoint.maximum and read_once:
+            own, level = rows[endpoint.from_], self.evaluation.curve.levels[self._smallest]
+            for column in self.planned_as(endpoint.over):
+                rows[endpoint.from_] = own.filter(own[column].eq_missing(level))
+        return rows
+
+    def _opening_mask(self, pipeline: Pipeline) -> pl.Series:
+        sheet = self.context.source(pipeline)
+        mask = matches(sheet, {})
+        for step in pipeline.steps:
+            if not isinstance(step, Where):
+                break
+            mask &= matches(sheet, split_match(sheet, step.match)[0])
+        return mask
+
+    def planned_as(self, name: str) -> list[str]:
+        """The key or label of its own table that a name means, if any."""
+        return meanings(name, self.context.tables[self.endpoint.from_].planned)[:1]
+
+    @cached_property
+    def values_read(self) -> dict[str, list[str]]:
+        """For each table, the value columns that the endpoint names."""
+        text = json.dumps(self.endpoint.dump(), ensure_ascii=False)
+        tables = {name: self.context.tables[name] for name in self.rows}
+        found = {}
+        for name, table in tables.items():
+            named = [v for v in table.values if json.dumps(v, ensure_ascii=False) in text]
+            own = [p.value for p in pipelines_of(self.endpoint) if p.from_ == name]
+            found[name] = [value for value in named if value != VALUE or VALUE in own]
+        return found
+
+    @cached_property
+    def data_names(self) -> set[str]:
+        """The names that can mean data in its steps."""
+        made = {getattr(step, "as_", VALUE) for step in steps_of(self.endpoint)}
+        read = {value for values in self.values_read.values() for value in values}
+        return (made | read | {VALUE}) - self.evaluation.curve.sheet.planned
+
+    def is_data(self, name: str | None) -> bool:
+        return name in self.data_names
+
+    @cached_property
+    def reads_vectors(self) -> bool:
+        tables = self.context.tables
+        read = self.values_read.items()
+        return any(tables[name].columns[v].type == "vector" for name, own in read for v in own)
+
+    @cached_property
+    def size(self) -> int:
+        """The work of its steps, as the most rows that any of them holds."""
+        context = replace(self.context, columns={}, comparisons=[])
+        sheet = context.source(self.endpoint)
+        kept = self._opening_mask(self.endpoint).sum()
+        share = len(self.rows[self.endpoint.from_]) / max(kept, 1)
+        most = 0
+        for number in range(len(self.endpoint.steps)):
+            sheet = run_steps(sheet, self.endpoint, range(number, number + 1), context)
+            most = max(most, round(len(sheet.frame) * min(share, 1)))
+        read = sum(map(len, self.rows.values()))
+        return max(most, read * (_VECTOR_COST if self.reads_vectors else 1))
+
+    @cached_property
+    def digest(self) -> str:
+        """Of all that a simulation of it depends on."""
+        shape = {"axes", "columns", "design", "provenance"}
+        tables = [self.context.tables[name].model_dump_json(include=shape) for name in self.rows]
+        parts = [self.endpoint.model_dump_json(), *tables, str(dict(self.context.methods))]
+        parts += [str(self.context.texts), str(self.context.cohorts)]
+        return digest_bytes("\n".join(parts).encode())

@@ -1,0 +1,63 @@
+"""What stands beside a verdict or a plan, in words. It loads no library."""
+
+from collections.abc import Iterator
+
+from lawful_prereg.text import Json
+
+LOW_MASS = 0.01
+_SCALES = {"auc": "AUC", "spearman": "rho", "macro_f1": "macro-F1", "fleiss_kappa": "kappa"}
+
+
+def false_passes_text(found: Json) -> str:
+    return (
+        f"with no effect it passes {found['rate']:.1%} of {found['draws']:,} simulated studies in "
+        f"the worst world ({found['world']}); its level is {100 * found['level']:g}%"
+    )
+
+
+def power_text(power: Json) -> str:
+    statistic = _SCALES.get(power["statistic"], power["statistic"])
+    chance = f"{'roughly ' * power['approximate']}{power['chance']:.0%} power"
+    if power["effect"] is None:
+        return f"at most {chance}, however large the effect"
+    if power["beyond"] is not None:
+        side = "above" if power["effect"] > 0 else "below"
+        distance = f"{abs(power['effect']):g} standard deviations of the units"
+        return f"{chance} if the true {statistic} is {distance} {side} {power['beyond']:g}"
+    condition = f"{chance} if the true {statistic} is {power['effect']:g}"
+    if power["largest_sd"] is None:
+        return condition
+    return f"{condition} and the units' standard deviation is at most {power['largest_sd']:g}"
+
+
+def rehearsal_lines(rehearsed: Json) -> Iterator[str]:
+    """What the simulations showed of one endpoint."""
+    if rehearsed["false_passes"]:
+        yield false_passes_text(rehearsed["false_passes"])
+    if rehearsed["power"]:
+        yield power_text(rehearsed["power"])
+    if rehearsed["averaged_over"]:
+        yield f"its claim is about {_levels(rehearsed['averaged_over'])} only"
+
+
+def _levels(counts: dict[str, int]) -> str:
+    return " and ".join(f"these {count:,} levels of {name}" for name, count in counts.items())
+
+
+def scope_lines(results: Json) -> Iterator[str]:
+    """The factors that primaries average over, to whose levels their claims are limited."""
+    by_scope: dict[str, list[str]] = {}
+    for name, counts in results.get("averaged_over", {}).items():
+        by_scope.setdefault(_levels(counts), []).append(name)
+    for levels, names in by_scope.items():
+        yield f"The claim of {', '.join(names)} is about {levels} only"
+
+
+def answer_lines(results: Json) -> Iterator[str]:
+    """How much the scored answers were in play."""
+    for name, found in results.get("answers", {}).items():
+        mass = f"{100 * found['mass']:.3g}% of the probability"
+        yield (
+            f"The answers of {name} held {'only ' * (found['mass'] < LOW_MASS)}{mass}, and one "
+            f"began with the top token in {found['top']:.0%} of {found['rows']:,} rows"
+        )

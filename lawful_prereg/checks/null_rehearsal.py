@@ -13,6 +13,7 @@ from lawful_prereg.endpoints.sheet import group_ids
 from lawful_prereg.spec import steps
 from lawful_prereg.spec.array_steps import Classifier
 from lawful_prereg.spec.endpoints import Endpoint, EndpointSet
+from lawful_prereg.spec.inference import TwoGroups
 from lawful_prereg.spec.lock import Finding
 from lawful_prereg.spec.rehearsed import NullRehearsal, Rehearsed
 
@@ -100,6 +101,11 @@ def _for_dependence(each: RehearsedEndpoint, shared: list[str]) -> Iterator[str]
         )
     if getattr(endpoint.test, "entity", None):
         yield f"Make {shared[0]} the test's `entity`, or name it in `within`"
+    if isinstance(endpoint.statistic, TwoGroups) and shared[0] not in clusters and "." in shared[0]:
+        yield (
+            f"If each level of {shared[0]} lies in one group, name it as `cluster`; if not, "
+            "permute `within` it"
+        )
     if {*shared} <= {*clusters}:
         yield "The method does not hold with so few clusters; take the default, or add some"
     if len(both := list(dict.fromkeys(clusters + shared))) == 2:
@@ -117,8 +123,15 @@ def _for_bias(each: RehearsedEndpoint, outcome: Outcome) -> Iterator[str]:
         yield "A large p shows nothing; to claim no effect, bound both limits of an interval"
     if bound and (bound.le or bound.lt or 0) > HIGHEST_LEVEL:
         yield f"Ask for p <= {_USUAL_LEVEL}; no level above {HIGHEST_LEVEL} is accepted"
+    if outcome.world.drifts:
+        yield (
+            f"Neighbouring levels of {outcome.world.drifts} are not independent. Use the "
+            "circular_shift test, or make whole runs the units"
+        )
     if outcome.world.across_tables:
         yield "Give every control the choice that the own direction has, with a `best` step"
+    if any(isinstance(step, steps.Best) for step in used):
+        yield "A `best` step must choose on other rows than those that are tested"
     filters = [step.match for step in used if isinstance(step, steps.Where)]
     if by_data := [name for match in filters for name in match if each.is_data(name)]:
         yield (

@@ -8,7 +8,8 @@ import polars as pl
 
 from lawful_prereg.checks.anatomy import steps_of
 from lawful_prereg.checks.rehearsed import RehearsedEndpoint
-from lawful_prereg.checks.worlds import Simulator, World
+from lawful_prereg.checks.simulator import Simulator
+from lawful_prereg.checks.worlds import World
 from lawful_prereg.endpoints.context import Context
 from lawful_prereg.endpoints.curve import Curve, build_curve, split
 from lawful_prereg.endpoints.infer import interval_of, tests_of

@@ -4,35 +4,23 @@ In each, the values do not depend on anything that the endpoint tests, on averag
 that it treats as sampled. They differ in which rows share their noise.
 """
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import polars as pl
 
 from lawful_prereg.checks.anatomy import pipelines_of, steps_of, treatments_of
-from lawful_prereg.checks.rehearsal import VECTOR_WIDTH, guessed_levels
 from lawful_prereg.checks.rehearsed import RehearsedEndpoint
-from lawful_prereg.endpoints.sheet import DRAW, codes, group_ids, meanings
+from lawful_prereg.endpoints.sheet import codes, is_constant
 from lawful_prereg.spec import steps
 from lawful_prereg.spec.array_steps import Classifier
 from lawful_prereg.spec.inference import Shuffle, Structured
-from lawful_prereg.spec.lock import Column
-from lawful_prereg.stats.arrays import Floats, Ints
-from lawful_prereg.stats.stream import Stream
-from lawful_prereg.store.frames import DTYPES
 
-SHARED = 0.8
-"""The share of the variance that rows of one group have in common."""
-CORRELATION = 0.7
-"""Between two value columns of one row."""
-_SIGNS = dict.fromkeys(("kl", "norm", "state_norm", "edit_norm"), 1) | dict.fromkeys(
-    ("logp_positive", "logp_negative", "continuation_logp"), -1
-)
-_SHARES = ("answer_mass",)
-_COUNTS = ("rank", "vocabulary_rank", "length")
-"""The engine's columns that cannot be symmetric about 0."""
+_IN_SEQUENCE = re.compile(r"(.*[_-])?(step|epoch|checkpoint|iteration|time|day|position)s?")
+"""Names of numeric keys whose neighbouring levels are alike."""
+_UNLIKELY = 0.001
 
 
 @dataclass(frozen=True)
@@ -41,6 +29,8 @@ class World:
     shared: tuple[str, ...] = ()
     """Rows share noise where they have a level of these columns in common."""
     across_tables: bool = False
+    drifts: str = ""
+    """A key along which noise changes slowly."""
     correlated: bool = False
     size: float = 1.0
     """The standard deviation of a number."""
@@ -63,6 +53,9 @@ def dependent_worlds(rehearsed: RehearsedEndpoint) -> Iterator[World]:
     for column in _sources(rehearsed):
         if not any(column in members for members in pairs.values()):
             yield World(f"{what} {column}", (column,))
+    for column in rehearsed.smallest_point.keys(endpoint.units):
+        if _IN_SEQUENCE.fullmatch(column.lower()) and rehearsed.units[column].dtype.is_numeric():
+            yield World(f"noise that drifts along {column}", drifts=column)
     if len(pipelines_of(endpoint)) > 1 and rehearsed.units_are("direction"):
         yield World("an effect of each direction that is its own", ("direction",), True)
     association = rehearsed.is_data(getattr(endpoint.statistic, "column", None))
@@ -86,10 +79,12 @@ def _sources(rehearsed: RehearsedEndpoint) -> list[str]:
     families += [f"donor.{name.partition('.')[2]}" for name in families]
     clusters = [found for name in endpoint.clusters for found in rehearsed.planned_as(name)]
     named = [*table.keys, *families, *table.design.factors, *clusters]
+    confounds = _confounds(rehearsed)
+    named += confounds
     candidates = [c for c in named if c in units.columns and units[c].n_unique() < len(units)]
     learns = any(isinstance(step, Classifier) for step in endpoint.steps)
     if learns or isinstance(endpoint.test, Structured | Shuffle):
-        candidates += families  # Steps that are fitted or redone see every row.
+        candidates += families + confounds  # Steps that are fitted or redone see every row.
     partitions = {_partition(rows[column]) for column in _tested(rehearsed)}
     found = []
     for column in candidates:
@@ -99,6 +94,39 @@ def _sources(rehearsed: RehearsedEndpoint) -> list[str]:
                 found.append(column)
             partitions.add(partition)
     return found
+
+
+def _confounds(rehearsed: RehearsedEndpoint) -> list[str]:
+    """The other labels that go with a tested one far more than chance would have it, such as the
+    nouns of each class, or a depth at which most of one group lies. Nobody need declare them."""
+    endpoint, found = rehearsed.endpoint, []
+    for tested in _tested(rehearsed):
+        rows = rehearsed.rows[endpoint.from_]
+        entity = tested.partition(".")[0]
+        if entity == tested or entity not in rows.columns:
+            continue
+        each = rows.unique(entity, keep="first", maintain_order=True)
+        labels = [column for column in each.columns if column.startswith(f"{entity}.")]
+        found += [label for label in labels if _goes_with(each.drop_nulls(label), label, tested)]
+    compared = {column for name in treatments_of(endpoint) for column in rehearsed.planned_as(name)}
+    return [label for label in found if label not in compared]
+
+
+def _goes_with(rows: pl.DataFrame, label: str, tested: str) -> bool:
+    """Whether a label groups the rows, says more than the tested one, and is associated with it by
+    Pearson's chi-squared test."""
+    from scipy.special import chdtrc
+
+    if rows[label].n_unique() == len(rows) or rows[tested].n_unique() < 2:
+        return False
+    one, other = codes(rows[label]), codes(rows[tested])
+    if is_constant(rows[label], other):
+        return False
+    sizes = np.bincount(one), np.bincount(other)
+    cells, counts = np.unique(np.stack([one, other]), axis=1, return_counts=True)
+    expected = sizes[0][cells[0]] * sizes[1][cells[1]] / len(rows)
+    statistic = (counts**2 / expected).sum() - len(rows)  # Empty cells add nothing in this form.
+    return bool(chdtrc((len(sizes[0]) - 1) * (len(sizes[1]) - 1), statistic) < _UNLIKELY)
 
 
 def _tested(rehearsed: RehearsedEndpoint) -> list[str]:
@@ -116,123 +144,3 @@ def _partition(column: pl.Series) -> bytes:
     """Equal for two columns exactly when they group the rows alike."""
     _, first, ids = np.unique(codes(column), return_index=True, return_inverse=True)
     return first[ids].tobytes()
-
-
-class Simulator:
-    """Copies of an endpoint's rows with a world's values, told apart by the column `DRAW`."""
-
-    def __init__(self, rehearsed: RehearsedEndpoint, world: World, values: Mapping[str, list[str]]):
-        """`values` names the columns to fill in each table."""
-        self.rehearsed, self.world, self.values = rehearsed, world, values
-        self._groups = self._sharing_groups()
-
-    def tables(self, draws: int, stream: Stream) -> dict[str, pl.DataFrame]:
-        filled = {}
-        effects: dict[tuple[str, int], Floats] = {}
-        for name, rows in self.rehearsed.rows.items():
-            copies = rows[np.tile(np.arange(len(rows)), draws)]
-            columns = [pl.Series(DRAW, np.repeat(np.arange(draws), len(rows)))]
-            common = stream.normal(len(copies)) if self.world.correlated else None
-            for value in self.values[name]:
-                noise = self._noise(name, value, draws, stream, effects)
-                columns.append(self._as_column(name, value, noise, common))
-            filled[name] = copies.hstack(columns)
-        return filled
-
-    def _sharing_groups(self) -> list[dict[str, Ints]]:
-        """For each kind of shared noise: each table's [shared columns, rows] group numbers.
-
-        A level shares its mean and also its response to the treatments, so that its noise survives
-        a contrast. A relabelling test claims only that its label does nothing at all.
-        """
-        rehearsed, world = self.rehearsed, self.world
-        frames = {
-            n: rows for n, rows in rehearsed.rows.items() if {*world.shared} <= {*rows.columns}
-        }
-        if not world.shared:
-            return []
-        endpoint = rehearsed.endpoint
-        treatments = [*treatments_of(endpoint), *filter(None, [endpoint.over])]
-        treatments += ["layer"] if world.across_tables else []
-        moved = rehearsed.planned_as(getattr(endpoint.test, "relabel", ""))
-        return [self._numbered(frames, names, moved) for names in ([], treatments)]
-
-    def _numbered(
-        self, frames: dict[str, pl.DataFrame], treatments: list[str], moved: list[str]
-    ) -> dict[str, Ints]:
-        parts = []
-        for name, rows in frames.items():
-            found = {column for each in treatments for column in meanings(each, rows.columns)}
-            cell = [pl.col(column).cast(pl.String) for column in sorted(found - {*moved})]
-            table = pl.lit("" if self.world.across_tables else name).alias("\0table")
-            for member in self.world.shared:
-                parts.append(
-                    rows.select(pl.col(member).cast(pl.String).alias("\0level"), table, *cell)
-                )
-        everything = pl.concat(parts, how="diagonal")
-        ids = group_ids(everything, everything.columns)
-        ends = np.cumsum([len(rows) * len(self.world.shared) for rows in frames.values()])
-        pieces = zip(frames, np.split(ids, ends[:-1]), strict=True)
-        return {name: piece.reshape(len(self.world.shared), -1) for name, piece in pieces}
-
-    def _noise(
-        self,
-        table: str,
-        value: str,
-        draws: int,
-        stream: Stream,
-        effects: dict[tuple[str, int], Floats],
-    ) -> Floats:
-        """Standard normal, as [draws × rows, width]. `effects` keeps the groups' own noise."""
-        vector = self.rehearsed.context.tables[table].columns[value].type == "vector"
-        width, rows = VECTOR_WIDTH if vector else 1, len(self.rehearsed.rows[table])
-        noise = stream.normal(draws * rows * width).reshape(draws, rows, width)
-        if self._groups and table in self._groups[0]:
-            noise *= np.sqrt(1 - SHARED)
-            weight = np.sqrt(SHARED / len(self._groups) / len(self.world.shared))
-            for kind, groups in enumerate(self._groups):
-                if (value, kind) not in effects:
-                    count = max(int(ids.max()) for ids in groups.values()) + 1
-                    drawn = stream.normal(draws * count * width)
-                    effects[value, kind] = drawn.reshape(draws, count, width)
-                for member in groups[table]:
-                    noise += weight * effects[value, kind][:, member]
-        return noise.reshape(draws * rows, width)
-
-    def _levels(self, value: str, column: Column) -> list[Any] | None:
-        """What a column of categories can hold. Text that predicts a label takes its levels."""
-        endpoint = self.rehearsed.endpoint
-        guess = guessed_levels(endpoint).get(value, column)
-        if levels := column.levels or (guess.levels if guess.type == column.type else None):
-            return levels
-        if column.type == "string":
-            rows = self.rehearsed.rows[endpoint.from_]
-            truths = self.rehearsed.planned_as(getattr(endpoint.statistic, "column", ""))
-            texts = [rows[name] for name in truths if rows[name].dtype == pl.String]
-            return texts[0].drop_nulls().unique().sort().to_list() if texts else ["a", "b", "c"]
-        return [False, True] if column.type == "boolean" else None
-
-    def _as_column(self, name: str, value: str, noise: Floats, common: Floats | None) -> pl.Series:
-        """Noise as values that the column could hold."""
-        from scipy.special import ndtr
-
-        table, world = self.rehearsed.context.tables[name], self.world
-        column, z = table.columns[value], noise[:, 0]
-        if column.type == "vector":
-            # Real states vary in few directions, about a mean that is far from 0.
-            return pl.Series(value, (noise + 1) / np.sqrt(np.arange(1, VECTOR_WIDTH + 1)))
-        if levels := self._levels(value, column):
-            places = np.minimum(ndtr(z + world.tilt) * len(levels), len(levels) - 1).astype(int)
-            return pl.Series(value, levels, dtype=DTYPES[column.type]).gather(places)
-        known = value if table.provenance == "computed" else None
-        if known in _SHARES:
-            return pl.Series(value, ndtr(z + world.tilt))
-        if known in _COUNTS:
-            return pl.Series(value, np.ceil(np.exp(3 + z + world.tilt)).astype(np.int64))
-        if common is not None and column.type == "number" and _SIGNS.get(known or "") != 1:
-            z = np.sqrt(CORRELATION) * common + np.sqrt(1 - CORRELATION) * z
-        if sign := _SIGNS.get(known or ""):
-            z = sign * 2 * ndtr(sign * z)
-        if column.type == "integer":
-            return pl.Series(value, np.round(3 * world.size * z).astype(np.int64))
-        return pl.Series(value, world.size * z)

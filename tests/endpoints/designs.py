@@ -28,6 +28,11 @@ TEMPLATES = table(u=30, template=list("abcd"), arm=2)
 MECHANISMS = table(a=[f"m{n}" for n in range(6)], b=[f"m{n}" for n in range(6)])
 FAMILIES = table(labels={"u": lambda u: {"family": u // 5, "side": u // 10, "odd": u % 2}}, u=20)
 SIDES = table(labels={"u": lambda u: {"side": u % 2, "mass": u * u}}, u=24)
+RUNS = table(labels={"u": lambda u: {"run": u // 10, "side": u // 30}}, u=60)
+DEPTHS = table(labels={"u": lambda u: {"side": u // 40, "deep": (u + 8) % 80 // 40}}, u=80)
+SERIES = table({"y": "number", "before": "number"}, training_step=60)
+DIFFERENCE = {"statistic": groups("difference", "side")}
+TOGETHER = {"unit": "training_step", "statistic": {"method": "spearman", "column": "before"}}
 CHANGE = step("arithmetic", op="subtract", right="before")
 POSITIVE = step("threshold", gt=0)
 SHARE, AUC = {"statistic": {"method": "share"}}, {"statistic": groups("auc", "side")}
@@ -102,6 +107,17 @@ UNSOUND = {
         endpoint(cluster="family", **AUC, **above(0.5)),
         "cannot be reached",
     ),
+    "groups that are made of a few runs": (RUNS, endpoint(**DIFFERENCE, **tested("t")), "u.run"),
+    "groups that lie at different depths": (
+        DEPTHS,
+        endpoint(**DIFFERENCE, **tested("permutation", relabel="side")),
+        "permute `within` it",
+    ),
+    "two series of one run": (
+        SERIES,
+        endpoint(**TOGETHER, **tested("permutation", relabel="before")),
+        "circular_shift",
+    ),
     "any of five tests": (LAYERS, five(), "holm"),
     "a share that chance reaches": (
         table(u=60, arm=2),
@@ -167,6 +183,20 @@ SOUND = {
             **tested("permutation", relabel="odd", within=["family"]),
         ),
     ),
+    "runs as clusters": (RUNS, endpoint(cluster="run", **DIFFERENCE, **tested("t"))),
+    "labels that move within depths": (
+        DEPTHS,
+        endpoint(**DIFFERENCE, **tested("permutation", relabel="side", within=["deep"])),
+    ),
+    "a label that has nothing to do with the groups": (
+        table(labels={"u": lambda u: {"side": u % 2, "topic": u * u % 7}}, u=40),
+        endpoint(**DIFFERENCE, **tested("t")),
+    ),
+    "a label that only one group has": (
+        table(labels={"u": lambda u: {"side": u % 2, "kind": u % 4 if u % 2 else None}}, u=40),
+        endpoint(**DIFFERENCE, **tested("t")),
+    ),
+    "two series, shifted": (SERIES, endpoint(**TOGETHER, **tested("circular_shift"))),
     "any of five tests in a family": (LAYERS, five(holm=True)),
     "an equivalence test": (PAIRED, endpoint(contrast("arm", "u"), **WITHIN)),
     "no worse than a margin": (PAIRED, endpoint(contrast("arm", "u"), **above(-0.1))),

@@ -143,6 +143,13 @@ def _for_bias(each: RehearsedEndpoint, outcome: Outcome) -> Iterator[str]:
             "The best of several noisy values is not centred on 0. Keep them apart with `over` "
             'and give the test "maximum": true, or subtract the same of a control'
         )
+    if any(isinstance(step, steps.Calibrate) for step in used):
+        yield (
+            "All units share the error of the reference on which they are calibrated. Compare "
+            "them with the reference rows as a second group"
+        )
+    if each.is_data(getattr(endpoint.statistic, "column", None)):
+        yield "The value and the statistic's column share a measurement; give each its own"
     if outcome.world.tilt:
         yield "Noise alone reaches this bound; ask for more than chance gives"
     if outcome.rate > 4 * outcome.tolerated:

@@ -101,11 +101,10 @@ def _confounds(rehearsed: RehearsedEndpoint) -> list[str]:
     nouns of each class, or a depth at which most of one group lies. Nobody need declare them."""
     endpoint, found = rehearsed.endpoint, []
     for tested in _tested(rehearsed):
-        rows = rehearsed.rows[endpoint.from_]
-        entity = tested.partition(".")[0]
-        if entity == tested or entity not in rows.columns:
-            continue
-        each = rows.unique(entity, keep="first", maintain_order=True)
+        entity, carried = tested.partition(".")[0], tested in rehearsed.units.columns
+        each = rehearsed.units if carried else rehearsed.rows[endpoint.from_]
+        if entity in each.columns:
+            each = each.unique(entity, keep="first", maintain_order=True)
         labels = [column for column in each.columns if column.startswith(f"{entity}.")]
         found += [label for label in labels if _goes_with(each.drop_nulls(label), label, tested)]
     compared = {column for name in treatments_of(endpoint) for column in rehearsed.planned_as(name)}

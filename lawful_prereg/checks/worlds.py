@@ -13,7 +13,7 @@ import polars as pl
 
 from lawful_prereg.checks.anatomy import pipelines_of, steps_of, treatments_of
 from lawful_prereg.checks.rehearsed import RehearsedEndpoint
-from lawful_prereg.endpoints.sheet import codes, is_constant
+from lawful_prereg.endpoints.sheet import codes
 from lawful_prereg.spec import steps
 from lawful_prereg.spec.array_steps import Classifier
 from lawful_prereg.spec.inference import Shuffle, Structured
@@ -112,15 +112,16 @@ def _confounds(rehearsed: RehearsedEndpoint) -> list[str]:
 
 
 def _goes_with(rows: pl.DataFrame, label: str, tested: str) -> bool:
-    """Whether a label groups the rows, says more than the tested one, and is associated with it by
-    Pearson's chi-squared test."""
+    """Whether a label groups the rows, and is associated with the tested one by Pearson's
+    chi-squared test. A level that is made of whole tested groups only restates those."""
     from scipy.special import chdtrc
 
-    if rows[label].n_unique() == len(rows) or rows[tested].n_unique() < 2:
+    group_is_whole = pl.col(label).n_unique().over(tested) == 1
+    rows = rows.with_columns(group_is_whole.alias("\0whole"))
+    rows = rows.filter(~pl.col("\0whole").all().over(label))
+    if rows[label].n_unique() in (1, len(rows)) or rows[tested].n_unique() < 2:
         return False
     one, other = codes(rows[label]), codes(rows[tested])
-    if is_constant(rows[label], other):
-        return False
     sizes = np.bincount(one), np.bincount(other)
     cells, counts = np.unique(np.stack([one, other]), axis=1, return_counts=True)
     expected = sizes[0][cells[0]] * sizes[1][cells[1]] / len(rows)

@@ -193,7 +193,7 @@ SOUND = {
         endpoint(**DIFFERENCE, **tested("t")),
     ),
     "a label that only one group has": (
-        table(labels={"u": lambda u: {"side": u % 2, "kind": u % 4 if u % 2 else None}}, u=40),
+        table(labels={"u": lambda u: {"side": u % 2, "kind": u % 4 if u % 2 else 0}}, u=40),
         endpoint(**DIFFERENCE, **tested("t")),
     ),
     "two series, shifted": (SERIES, endpoint(**TOGETHER, **tested("circular_shift"))),

@@ -3,6 +3,7 @@
 from typing import Any
 
 from lawful_prereg.endpoints.evidence import tables_behind
+from lawful_prereg.endpoints.noise import recorded_noise
 from lawful_prereg.seal.history import History
 from lawful_prereg.spec import ledger
 from lawful_prereg.spec.lock import Lock
@@ -37,4 +38,5 @@ def _origin(history: History, lock: Lock, measurement: str) -> dict[str, Any]:
         "model": model and {"id": model.id, "commit": model.commit, "weights": model.weights},
         "environments": progress.environments,
         "self_check": max(checks, default=None),
+        "noise": recorded_noise(history, lock, measurement),
     }

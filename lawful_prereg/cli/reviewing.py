@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import lawful_prereg
-from lawful_prereg.cli import show_results
+from lawful_prereg.cli import show_replay, show_results
 from lawful_prereg.cli.base import FILE, command, device_option, study_argument, workspace
 from lawful_prereg.errors import InvalidInput
 from lawful_prereg.text import Json
@@ -60,15 +60,15 @@ def audit(study: str | None, **trust: Any) -> Json:
         return opened.audit(name, **trust)
 
 
-@command(show_results.replayed)
+@command(show_replay.replayed)
 @study_argument()
 @click.option("--seed", type=int, help="Picks the rows. By default a fresh one.")
-@click.option("--rows", type=int, default=20, show_default=True, help="For each measurement.")
+@click.option("--rows", type=int, help="For each measurement. By default all, if a minute will do.")
 @click.option("--model", type=FILE, help="Your copy of a model that is not on the Hub.")
 @click.option("--trust-code", is_flag=True, help="Execute the Python that the study pins.")
 @device_option
 def replay(study: str, **options: Any) -> Json:
-    """Recompute a sample of stored rows on the plain path."""
+    """Recompute the stored rows with the model, and judge the study again."""
     with _opened(study) as (opened, name):
         return opened.replay(name, **options)
 

@@ -17,7 +17,7 @@ from lawful_prereg.errors import InvalidInput, show
 from lawful_prereg.stats.arrays import keep_heap
 
 TOLERANCE = {"float32": 1e-3, "float16": 0.25, "bfloat16": 1.0}
-"""How far two computations of one log probability may differ before a run stops."""
+"""The cap on how far two computations of one log probability may differ, whatever the noise."""
 
 
 @dataclass(frozen=True)

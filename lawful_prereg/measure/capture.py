@@ -82,7 +82,7 @@ def seen_through(
 
 class Job(BaseJob):
     def size_of(self, column: str, values: Arrays) -> Any:
-        return values["norm"]
+        return np.maximum(values["norm"], 1)
 
     def values(self, engine: Engine, rows: Sequence[int]) -> Arrays:
         lenses = self.table.levels("lens")

@@ -16,7 +16,7 @@ from lawful_prereg.engine.jacobian import record_jacobians
 from lawful_prereg.engine.lens_files import tensor_name
 from lawful_prereg.engine.runner import Engine
 from lawful_prereg.errors import InvalidInput, Problems
-from lawful_prereg.measure.job import BaseJob, ReadArrays, arrays_apart
+from lawful_prereg.measure.job import BaseJob, ReadArrays
 from lawful_prereg.measure.lenses import DIRECT, RAW, lens_file
 from lawful_prereg.measure.planning import Planning, computed_table
 from lawful_prereg.spec.layers import LayerSet
@@ -108,17 +108,21 @@ class Job(BaseJob):
                 lens | {"about": np.frombuffer(json.dumps(about).encode(), np.uint8)},
             )
 
-    def array_gaps(
+    def fastest(self, engine: Engine) -> Engine:
+        """A single row of a Jacobian has no work to share."""
+        return engine.plain
+
+    def rebuilt_arrays(
         self, engine: Engine, read: ReadArrays, stream: Stream
-    ) -> Iterator[tuple[str, float]]:
+    ) -> Iterator[tuple[str, Arrays, Arrays]]:
         """Two rows of one shard, as the reader picks; and that the shards give the lens."""
         draws = stream.uniform(3) * [len(self.table.chunks), self.model.width, self.model.width]
         chunk, *rows = draws.astype(int).tolist()
         total = torch.stack([self._jacobians(engine, row, rows) for row in self.table.span(chunk)])
         stored = {name: matrix[rows] for name, matrix in (read(_shard(chunk)) or {}).items()}
-        yield _shard(chunk), arrays_apart(stored, self._named(total.sum(dim=0)))
+        yield _shard(chunk), stored, self._named(total.sum(dim=0))
         for name, lens in self.finish(read):
-            yield name, arrays_apart(read(name) or {}, lens)
+            yield name, read(name) or {}, lens
 
 
 def _shard(chunk: int) -> str:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,7 +15,7 @@ from lawful_prereg.engine.runner import Engine
 from lawful_prereg.engine.softmax import summarise
 from lawful_prereg.errors import InvalidInput, show
 from lawful_prereg.measure.directions import build_directions
-from lawful_prereg.measure.job import BaseJob
+from lawful_prereg.measure.job import BaseJob, Gaps
 from lawful_prereg.measure.planning import (
     Planning,
     computed_table,
@@ -120,25 +121,47 @@ class Job(BaseJob):
             "ended": np.array(ended),
         }
 
-    def disagreement(self, engine: Engine, rows: Sequence[int], claimed: Arrays) -> float:
+    def recomputed(self, engine: Engine, rows: Sequence[int], claimed: Arrays) -> Arrays:
         """A near tie could send two runs down different texts, so each claimed token is checked
         against the likeliest after the claimed tokens before it, in one pass."""
-        try:
-            made = [unpack(ids) for ids in claimed["tokens"]]
-        except ValueError:
-            return np.inf
-        if not all(map(self._possible, made, itertools.repeat(engine))) or any(
-            (claimed[name] != column).any()
-            for name, column in self._described(engine, made).items()
-        ):
-            return np.inf
-        pairs = zip(self._starts(rows), made, strict=True)
-        asked = [forced(engine, prompt, tokens[:-1], edits) for (prompt, edits), tokens in pairs]
-        reading = engine.read(asked, self.vectors)
-        wanted, targets = sum(reading.rows, []), list(enumerate(sum(made, ())))
-        summary = summarise(reading.logits(wanted), targets, list(range(len(wanted))))
-        gaps: NDArray[Any] = summary.top_logp - summary.logp
-        return float(np.nan_to_num(gaps.max(), nan=np.inf))
+        logp = np.zeros((len(rows), self.spec.max_tokens))
+        shortfall = np.full(len(rows), np.inf)
+        if made := self._claimed_tokens(engine, claimed):
+            starts = self._starts([rows[at] for at in made])
+            pairs = zip(starts, made.values(), strict=True)
+            asked = [forced(engine, prompt, said[:-1], edits) for (prompt, edits), said in pairs]
+            reading = engine.read(asked, self.vectors)
+            wanted = list(itertools.chain.from_iterable(reading.rows))
+            targets = list(enumerate(itertools.chain.from_iterable(made.values())))
+            summary = summarise(reading.logits(wanted), targets, list(range(len(wanted))))
+            first = 0
+            for at, tokens in made.items():
+                own = slice(first, first := first + len(tokens))
+                logp[at, : len(tokens)] = summary.logp[own]
+                shortfall[at] = (summary.top_logp[own] - summary.logp[own]).max()
+        return {"logp": logp, "shortfall": shortfall}
+
+    def gaps(self, rows: Sequence[int], claimed: Arrays, found: Arrays) -> Gaps:
+        """Stored rows hold no number, but two recomputations do, and these give the noise."""
+        if "logp" not in claimed:
+            return {}
+        return {"logp": np.abs(claimed["logp"] - found["logp"]).max(axis=1)}
+
+    def discrete_gaps(
+        self, engine: Engine, rows: Sequence[int], claimed: Arrays, found: Arrays
+    ) -> NDArray[Any]:
+        return found["shortfall"]
+
+    def _claimed_tokens(self, engine: Engine, claimed: Arrays) -> dict[int, tuple[int, ...]]:
+        """By place, the tokens of each row that could be a continuation and fits its text."""
+        made = {}
+        for at, ids in enumerate(claimed["tokens"]):
+            with suppress(ValueError):
+                if self._possible(tokens := unpack(ids), engine):
+                    described = self._described(engine, [tokens])
+                    if all(claimed[name][at] == cells[0] for name, cells in described.items()):
+                        made[at] = tokens
+        return made
 
     def _possible(self, tokens: tuple[int, ...], engine: Engine) -> bool:
         ends, most = self.table.job["ends"], self.spec.max_tokens

@@ -15,6 +15,10 @@ from lawful_prereg.stats.stream import Stream
 from lawful_prereg.store.records import FITTED, Arrays
 
 ReadArrays = Callable[[str], Arrays | None]
+Gaps = dict[str, NDArray[Any]]
+"""For each column, each row's distance between two computations."""
+TOKENS = "tokens or ranks"
+"""The name of the gaps in all columns that are not numbers or vectors."""
 
 
 class BaseJob(ABC):
@@ -46,24 +50,30 @@ class BaseJob(ABC):
         """Named files of arrays that are made from the stored ones, once all chunks are there."""
         return iter(())
 
-    def array_gaps(
+    def rebuilt_arrays(
         self, engine: Engine, read: ReadArrays, stream: Stream
-    ) -> Iterator[tuple[str, float]]:
-        """For stored files of arrays, their relative distance from what `engine` gives."""
-        yield FITTED, arrays_apart(read(FITTED) or {}, self.fit(engine))
+    ) -> Iterator[tuple[str, Arrays, Arrays]]:
+        """For each stored file of arrays: its name, what it holds and what `engine` gives."""
+        yield FITTED, read(FITTED) or {}, self.fit(engine)
 
-    def disagreement(self, engine: Engine, rows: Sequence[int], claimed: Arrays) -> float:
-        """How far values claimed for some rows are from what `engine` gives, in the units of a
-        log probability. Norms and vectors are compared as ratios."""
-        found, gaps = self.values(engine, rows), []
-        for name, column in self.table.columns.items():
-            if name in found and column.type == "number":
-                size = np.maximum(self.size_of(name, found), 1)
-                gaps.append(np.abs(claimed[name] - found[name]) / size)
-            elif column.type == "vector":
-                gaps.append(self._sharpness * _apart(claimed[name], found[name], axis=1))
-        gaps.append(self.discrete_gaps(engine, rows, claimed, found))
-        return float(np.nan_to_num(np.concatenate(gaps).max(), nan=np.inf, posinf=np.inf))
+    def fastest(self, engine: Engine) -> Engine:
+        """The engine with which to recompute rows in bulk."""
+        return engine
+
+    def recomputed(self, engine: Engine, rows: Sequence[int], claimed: Arrays) -> Arrays:
+        """The values with which those claimed for some rows are compared."""
+        return self.values(engine, rows)
+
+    def gaps(self, rows: Sequence[int], claimed: Arrays, found: Arrays) -> Gaps:
+        """How far claimed numbers are from those found, in the units of a log probability. Norms
+        and vectors are compared as ratios."""
+        gaps = {}
+        for name in self.table.values:
+            if (kind := self.table.columns[name].type) == "number":
+                gaps[name] = np.abs(claimed[name] - found[name]) / self.size_of(name, found)
+            elif kind == "vector":
+                gaps[name] = self._sharpness * relative_distance(claimed[name], found[name], axis=1)
+        return gaps
 
     def size_of(self, column: str, values: Arrays) -> Any:
         """The magnitude against which a column's rounding errors are measured."""
@@ -94,14 +104,10 @@ class BaseJob(ABC):
         return list(zip(*(at.tolist() for at in np.unravel_index(rows, shape)), strict=True))
 
 
-def arrays_apart(claimed: Arrays, found: Arrays) -> float:
-    if {n: a.shape for n, a in found.items()} != {n: a.shape for n, a in claimed.items()}:
-        return np.inf
-    gaps = [_apart(claimed[name], array, axis=None) for name, array in found.items()]
-    return float(np.nan_to_num(np.max(gaps, initial=0), nan=np.inf))
-
-
-def _apart(claimed: NDArray[Any], found: NDArray[Any], axis: int | None) -> Any:
+def relative_distance(claimed: NDArray[Any], found: NDArray[Any], axis: int | None = None) -> Any:
+    """|claimed − found| / |found|, which is infinite where either is not finite."""
     found = found.astype(np.float64)
     size = np.maximum(np.linalg.norm(found, axis=axis), 1e-30)
-    return np.linalg.norm(claimed - found, axis=axis) / size
+    return np.nan_to_num(
+        np.linalg.norm(claimed - found, axis=axis) / size, nan=np.inf, posinf=np.inf
+    )

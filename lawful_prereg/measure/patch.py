@@ -5,7 +5,7 @@ Keys: prompt, rule, donor, position, layer, site and, for heads, head.
 
 import bisect
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lawful_prereg.engine.answers import Question
 from lawful_prereg.engine.request import Donor, Edit
@@ -131,7 +131,7 @@ def _cut(pairs: list[_Pair], costs: list[int], rows_each: int) -> list[int]:
     return [*ends, row]
 
 
-class Job(score.Job):
+class Job(steer.EditingJob):
     def _edits(self, rows: Sequence[int]) -> list[Edit]:
         job, places = self.table.job, self.places(rows)
         donors = {
@@ -154,8 +154,18 @@ class Job(score.Job):
         pairs = zip(super().questions(rows), self._edits(rows), strict=True)
         return [question._replace(edits=(edit,)) for question, edit in pairs]
 
-    def size_of(self, column: str, values: Arrays) -> Any:
-        return values["state_norm"] if column.endswith("_norm") else 1
+    def telling(self, rows: range) -> Sequence[int]:
+        """Not those whose donor has the same tokens up to the patch, which changes nothing."""
+        job = self.table.job
+
+        def differs(pair: int) -> bool:
+            (donor, first), stop = job["sources"][pair][0], job["stop"][pair]
+            theirs = self.tokens(donor)[: first + stop - job["start"][pair]]
+            return theirs != self.tokens(self.prompt_ids[pair])[:stop]
+
+        each = self.table.rows // len(self.prompt_ids)
+        pairs = set(filter(differs, range(rows.start // each, (rows.stop - 1) // each + 1)))
+        return [row for row in rows if row // each in pairs] or rows
 
     def values(self, engine: Engine, rows: Sequence[int]) -> Arrays:
         patched, clean = steer.edited_values(self, engine, rows, self._edits(rows), clean=True)

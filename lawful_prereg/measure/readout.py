@@ -29,7 +29,7 @@ _LOGITS_AT_ONCE = 7 << 20
 
 class Job(score.Job):
     def size_of(self, column: str, values: Arrays) -> Any:
-        return np.abs(values.get("logit", values.get("logit_positive", 0))) / 10
+        return np.maximum(np.abs(values.get("logit", values.get("logit_positive", 0))) / 10, 1)
 
     def values(self, engine: Engine, rows: Sequence[int]) -> Arrays:
         if self.spec.read == "answers":
@@ -136,41 +136,59 @@ class Job(score.Job):
     def discrete_gaps(
         self, engine: Engine, rows: Sequence[int], claimed: Arrays, found: Arrays
     ) -> NDArray[Any]:
-        gaps = np.zeros(len(rows))
-        for i, row in enumerate(rows):
-            cell = {name: column[i] for name, column in claimed.items()}
-            if any(cell[n] != found[n][i] for n in found if self.table.columns[n].type != "number"):
-                gaps[i] = self._explained_by(engine, row, cell, {n: c[i] for n, c in found.items()})
+        """The least change in the logits that would give each row its claimed ranks and tokens."""
+        gaps, unlike = np.zeros(len(rows)), np.zeros(len(rows), dtype=bool)
+        for name in (name for name in found if self.table.columns[name].type != "number"):
+            unlike |= claimed[name] != found[name]
+        for i in np.flatnonzero(unlike).tolist():
+            if not self._possible(engine, rows[i], {n: cells[i] for n, cells in claimed.items()}):
+                gaps[i], unlike[i] = np.inf, False
+        if unlike.any():
+            chosen = np.asarray(rows)[unlike].tolist()
+            claimed, found = ({n: v[unlike] for n, v in each.items()} for each in (claimed, found))
+            questions = [Question(self.tokens(prompt), ()) for prompt in self.prompts_of(chosen)]
+            following = claimed["continuation_token"], found["continuation_token"]
+            gaps[unlike] = np.maximum(
+                self._rank_gaps(engine, chosen, claimed, found),
+                score.shortfalls(engine, questions, *following, None),
+            )
         return gaps
 
-    def _explained_by(
-        self, engine: Engine, row: int, cell: dict[str, Any], found: dict[str, Any]
-    ) -> float:
-        """The least change in the logits that would give a row its claimed ranks and tokens."""
-        (prompt,), logits = (
-            self.prompts_of([row]),
-            engine.model.logits(self._states(engine, [row])[0])[0],
-        )
+    @property
+    def _rank_column(self) -> str:
+        return "rank" if self.spec.read == "terms" else "vocabulary_rank"
+
+    def _possible(self, engine: Engine, row: int, cell: dict[str, Any]) -> bool:
+        """Whether a row's tokens, texts and rank could go together under any logits."""
         token, following = int(cell["token"]), int(cell["continuation_token"])
-        rank = int(cell["rank" if self.spec.read == "terms" else "vocabulary_rank"])
-        if not (
-            0 <= min(token, following, rank - 1) <= max(token, following, rank - 1) < len(logits)
-        ):
-            return np.inf
+        indices = token, following, int(cell[self._rank_column]) - 1
+        if min(indices) < 0 or max(indices) >= len(engine.model.head.weight):
+            return False
         text, said = engine.model.vocabulary.spell([[token], [following]])
         if self.spec.read == "terms":
+            (prompt,) = self.prompts_of([row])
             term = self.table.axes[0].keys["term"][self.places([row])[0][0]]
             leaked = following in self.table.job["tracked"][prompt]
             fits = token in self.model.terms[term] and cell["leaked"] == leaked
         else:
             allowed = self._allowed(engine)
             fits = cell["text"] == text and (allowed is None or bool(allowed[token]))
-        if not fits or cell["continuation"] != said:
-            return np.inf
-        rivals = np.array([float(logits[token]), float(logits.topk(rank).values[-1])])
-        gap = np.abs(rivals - found["logit"]).max() / max(abs(found["logit"]) / 10, 1)
-        question, top = Question(self.tokens(prompt), ()), int(found["continuation_token"])
-        return float(max(gap, score.shortfall(engine, question, following, top, None)))
+        return bool(fits and cell["continuation"] == said)
+
+    def _rank_gaps(
+        self, engine: Engine, rows: Sequence[int], claimed: Arrays, found: Arrays
+    ) -> NDArray[Any]:
+        """How far the logits of the claimed token, and at the claimed rank, are from that found."""
+        states, state_of, _ = self._states(engine, rows)
+        tokens, ranks = claimed["token"], claimed[self._rank_column]
+        rivals = np.zeros((2, len(rows)))
+        for tile, here, local in _tiles(engine, states, state_of):
+            logits = tile.cpu().numpy()
+            rivals[0, here] = logits[local, tokens[here]]
+            rivals[1, here] = np.sort(logits, axis=1)[local, -ranks[here]]
+        gaps: NDArray[Any] = np.abs(rivals - found["logit"]).max(axis=0)
+        gaps /= self.size_of("logit", found)
+        return gaps
 
 
 def _tiles(

@@ -145,28 +145,34 @@ class Job(BaseJob):
         """Those of the values that the table has columns for."""
         return {name: column for name, column in values.items() if name in self.table.columns}
 
+    def size_of(self, column: str, values: Arrays) -> Any:
+        return np.maximum(values[column], 1e-30) if column == "answer_mass" else 1
+
     def discrete_gaps(
         self, engine: Engine, rows: Sequence[int], claimed: Arrays, found: Arrays
     ) -> NDArray[Any]:
-        gaps = np.zeros(len(rows))
-        for i, question in enumerate(self.questions(rows)):
-            token, top = int(claimed["top_token"][i]), int(found["top_token"][i])
-            if claimed["top_is_answer"][i] != _begins(question, token):
-                gaps[i] = np.inf
-            elif token != top:
-                gaps[i] = shortfall(engine, question, token, top, self.vectors)
-        return gaps
+        questions, tokens = self.questions(rows), claimed["top_token"]
+        gaps = shortfalls(engine, questions, tokens, found["top_token"], self.vectors)
+        begins = list(map(_begins, questions, tokens.tolist()))
+        return np.where(claimed["top_is_answer"] == begins, gaps, np.inf)
 
 
-def shortfall(
-    engine: Engine, question: Question, token: int, top: int, vectors: Tensor | None
-) -> float:
-    """How far a token that is claimed to be the likeliest falls below the one that is."""
-    if not 0 <= token < len(engine.model.head.weight):
-        return np.inf
-    return float(
-        np.ptp(answer(engine, [question._replace(answers=((top,), (token,)))], vectors).logp)
-    )
+def shortfalls(
+    engine: Engine,
+    questions: Sequence[Question],
+    tokens: NDArray[Any],
+    tops: NDArray[Any],
+    vectors: Tensor | None,
+) -> NDArray[Any]:
+    """How far each token that is claimed to be the likeliest falls below the one that is."""
+    known = (tokens >= 0) & (tokens < len(engine.model.head.weight))
+    gaps = np.where(known, 0.0, np.inf)
+    if unlike := np.flatnonzero(known & (tokens != tops)).tolist():
+        rivals = [
+            questions[i]._replace(answers=((int(tops[i]),), (int(tokens[i]),))) for i in unlike
+        ]
+        gaps[unlike] = np.ptp(answer(engine, rivals, vectors).logp, axis=1)
+    return gaps
 
 
 def _begins(question: Question, token: int) -> bool:

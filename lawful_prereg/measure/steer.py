@@ -12,10 +12,12 @@ import torch
 
 from lawful_prereg.engine.answers import Question, answer
 from lawful_prereg.engine.request import Edit, Request
+from lawful_prereg.engine.rounding import EPSILON
 from lawful_prereg.engine.runner import Engine
 from lawful_prereg.errors import Problems
 from lawful_prereg.measure import score
 from lawful_prereg.measure.directions import build_directions
+from lawful_prereg.measure.job import Gaps
 from lawful_prereg.measure.planning import (
     Planning,
     computed_table,
@@ -30,6 +32,12 @@ from lawful_prereg.stats.arrays import group_means
 from lawful_prereg.store.records import Arrays
 
 VALUES: dict[str, ColumnType] = {"kl": "number", "state_norm": "number", "edit_norm": "number"}
+CHANGE = "change"
+"""[rows, width]: what the edit did to its last state. The self-check reads it; it is not stored."""
+_SMALL_EDIT = 0.03
+"""A smaller edit's norm is compared as a ratio to this share of its state's norm."""
+_STATE_NOISE = 8
+"""The most that two computations of a state differ, in epsilons of its norm."""
 
 
 def plan(spec: Steer, planning: Planning) -> Table:
@@ -56,7 +64,42 @@ def plan(spec: Steer, planning: Planning) -> Table:
     )
 
 
-class Job(score.Job):
+class EditingJob(score.Job):
+    """Rows that are scored after an edit, and that record its size."""
+
+    def size_of(self, column: str, values: Arrays) -> Any:
+        if not column.endswith("_norm"):
+            return super().size_of(column, values)
+        state = np.maximum(values["state_norm"], 1e-30)
+        if column == "state_norm":
+            return state
+        return np.maximum(values["edit_norm"], _SMALL_EDIT * state)
+
+    def gaps(self, rows: Sequence[int], claimed: Arrays, found: Arrays) -> Gaps:
+        """As for any rows, but an edit's norm is allowed the rounding of a state that was computed
+        twice, and counts as negative where the edit is known to point backwards."""
+        norm = claimed["edit_norm"]
+        if CHANGE in claimed:
+            norm = np.where((claimed[CHANGE] * found[CHANGE]).sum(axis=1) < 0, -norm, norm)
+        square = found["edit_norm"] ** 2
+        stray = (_STATE_NOISE * EPSILON[self.model.dtype] * found["state_norm"]) ** 2
+        may_lack, may_gain = self.stray_rounding(rows)
+        least = square - stray * may_lack
+        lowest, highest = (
+            np.sign(least) * np.sqrt(np.abs(least)),
+            np.sqrt(square + stray * may_gain),
+        )
+        beyond = np.abs(norm - np.clip(norm, lowest, highest))
+        edit_gaps = {"edit_norm": beyond / self.size_of("edit_norm", found)}
+        return super().gaps(rows, claimed, found) | edit_gaps
+
+    def stray_rounding(self, rows: Sequence[int]) -> tuple[Any, Any]:
+        """Whether the norm that the plain path finds, and whether the claimed one, may include the
+        rounding between two computations of one state. A donor's state is computed apart."""
+        return True, True
+
+
+class Job(EditingJob):
     def fit(self, engine: Engine) -> Arrays:
         return build_directions(engine, self.lock, self.table, self.spec, self.lenses)
 
@@ -68,8 +111,14 @@ class Job(score.Job):
         doses = self.spec.doses
         return [row for row in rows if doses[row % len(doses)]] or rows
 
-    def size_of(self, column: str, values: Arrays) -> Any:
-        return values["state_norm"] if column.endswith("_norm") else 1
+    def stray_rounding(self, rows: Sequence[int]) -> tuple[Any, Any]:
+        """Plain batching may put the unedited pass in another batch than the edited one. The shared
+        path falls back on it only for edits of most of a prompt in the lowest layers."""
+        if self.model.path != "shared":
+            return False, True
+        lowest = [self.edits.at(*place)[0] for place in self.places(rows)]
+        low = np.array([edit.point.layer < self.model.blocks / 4 for edit in lowest])
+        return False, low & np.array([2 * edit.start < edit.stop for edit in lowest])
 
     def questions(self, rows: Sequence[int]) -> list[Question]:
         return [
@@ -105,6 +154,8 @@ def edited_values(
 
     values = job.answer_values([*rows] * (1 + clean), asked, answered) | {"kl": answered.kl}
     norms = {"state_norm": mean_norm(before), "edit_norm": mean_norm(after - before)}
+    last = np.cumsum(np.bincount(owners)) - 1
+    norms[CHANGE] = (after[last] - before[last]).cpu().numpy()
     return (
         {name: column[: len(rows)] for name, column in values.items()} | norms,
         {name: column[len(rows) :] for name, column in values.items()},

@@ -68,6 +68,9 @@ class Part(_OnAttempt):
     chunk: int | None = None
     self_check: float | None = None
     """The largest difference from the plain path, if rows of this chunk were recomputed on it."""
+    noise: dict[str, Annotated[float, Field(ge=0)]] | None = None
+    """With a self-check: how far rounding moves a row's value in each column, as a root mean
+    square. Results quote it; no tolerance depends on it."""
 
 
 class Blind(_OnAttempt):

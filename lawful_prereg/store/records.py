@@ -34,6 +34,7 @@ class Piece(NamedTuple):
     chunk: int | None = None
     """If it holds a chunk's rows, or the outputs from which they are derived."""
     self_check: float | None = None
+    noise: dict[str, float] | None = None
 
 
 class Records:
@@ -62,9 +63,8 @@ class Records:
         """Unless an interrupted run has."""
         if piece.file not in self.progress.files:
             stored = self._write(piece.file, piece.data)
-            self.history.commit(
-                Part(**self._bound, **stored, chunk=piece.chunk, self_check=piece.self_check)
-            )
+            stored |= {"chunk": piece.chunk, "self_check": piece.self_check, "noise": piece.noise}
+            self.history.commit(Part(**self._bound, **stored))
 
     def blind(self, file: str, packet: bytes, commitment: str) -> None:
         stored = self._write(file, packet)
@@ -124,7 +124,7 @@ class Records:
     def values_at(self, rows: Sequence[int]) -> Arrays:
         """The stored values of some rows, given in rising order."""
         frame = pl.concat(
-            self.read_chunk(chunk)[[row - self.table.span(chunk).start for row in group]]
+            self.read_chunk(chunk)[np.fromiter(group, int) - self.table.span(chunk).start]
             for chunk, group in itertools.groupby(rows, self.table.chunk_of)
         )
         return {name: frame[name].to_numpy() for name in self.table.values}

@@ -1,10 +1,8 @@
 """Running and replaying a `python` measurement."""
 
-import math
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import polars as pl
 
 from lawful_prereg.endpoints.derived import read_rows
@@ -17,7 +15,8 @@ from lawful_prereg.spec.lock import Lock, unpack
 from lawful_prereg.spec.measurements import Python
 from lawful_prereg.stats.stream import Stream
 from lawful_prereg.store.records import Piece, Records
-from lawful_prereg.workflow.task import Task
+from lawful_prereg.workflow.replay_rows import sampled_chunks
+from lawful_prereg.workflow.task import Rechecked, Task
 
 
 class CodeRun(Task):
@@ -26,24 +25,22 @@ class CodeRun(Task):
         spec, self.root = lock.measurement(records.measurement), records.history.paths.root
         assert isinstance(spec, Python)
         self.records, self.table, self.lock, self.spec = records, records.table, lock, spec
-        self.model, self.device, self.tolerance = model, device, spec.tolerance
+        self.model, self.device = model, device
         self.function = load(lock, self.root, spec.file, spec.function)
         self._texts = {item.id: item.text or "" for item in lock.prompts}
         self._read: dict[str, pl.DataFrame] = {}
 
-    def stored_distance(self) -> float:
-        return self._distance(max(self.records.progress.chunks))
+    def recheck(self) -> Rechecked:
+        gap = self._distance(max(self.records.progress.chunks))
+        return Rechecked(gap, agrees=gap <= self.spec.tolerance)
 
     def pieces(self, chunk: int, first: bool) -> list[Piece]:
         return [self.records.rows_piece(chunk, self._values(chunk))]
 
-    def replay(self, seed: int, rows: int) -> dict[str, Any]:
-        """Enough whole chunks for that many rows."""
-        records = self.records
-        order = np.argsort(
-            Stream(seed, "replay", records.measurement).uniform(len(self.table.chunks))
-        )
-        gaps = {c: self._distance(c) for c in order[: math.ceil(rows / self.spec.chunk)].tolist()}
+    def replay(self, seed: int, rows: int | None, seconds: float) -> dict[str, Any]:
+        """Enough whole chunks for that many rows; by default all, if they take about `seconds`."""
+        records, stream = self.records, Stream(seed, "replay", self.records.measurement)
+        gaps = {c: self._distance(c) for c in sampled_chunks(self.table, stream, rows, seconds)}
         if gaps[worst := max(gaps, key=gaps.__getitem__)] > self.spec.tolerance:
             file = records.progress.folder / records.progress.chunks[worst].file
             raise Refused(

@@ -50,7 +50,10 @@ class Crew:
                     described = json.loads(_receive(rank))
                     yield [Piece(file, _receive(rank), *rest) for file, *rest in described]
             else:
-                _send(json.dumps([[p.file, p.chunk, p.self_check] for p in pieces]).encode(), 0)
+                _send(
+                    json.dumps([[p.file, p.chunk, p.self_check, p.noise] for p in pieces]).encode(),
+                    0,
+                )
                 for piece in pieces:
                     _send(piece.data, 0)
 

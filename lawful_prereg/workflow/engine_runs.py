@@ -5,15 +5,19 @@ from pathlib import Path
 from typing import Any
 
 from lawful_prereg.engine.model import LanguageModel
-from lawful_prereg.engine.runner import TOLERANCE, Engine
+from lawful_prereg.engine.runner import Engine
 from lawful_prereg.errors import RunFailed
 from lawful_prereg.measure import kind_module
+from lawful_prereg.measure.agreement import Mismatch, compare_rows
 from lawful_prereg.measure.job import BaseJob
 from lawful_prereg.seal.model_files import frozen_tokenizer_files
 from lawful_prereg.spec.lock import Lock, PinnedModel
 from lawful_prereg.stats.stream import Stream
 from lawful_prereg.store.records import FITTED, Piece, Records
-from lawful_prereg.workflow.task import Task
+from lawful_prereg.workflow.task import Rechecked, Task
+
+_HALF_PRECISION_ROWS = 4
+"""More rows of the first chunk to check, where one row says little."""
 
 
 def load_engine(model: PinnedModel, folder: Path, device: str) -> Engine:
@@ -32,7 +36,6 @@ class EngineRun(Task):
         lock = records.history.lock
         self.engine, self.records, self.table = engine, records, records.table
         self.job = job_for(lock, records.measurement, records.history.paths.root)
-        self.tolerance = TOLERANCE[self.job.model.dtype]
         self.stream = Stream(lock.protocol.seed, "self-check", records.measurement)
         anywhere = self.table.span(self._pick(range(len(self.table.chunks))))
         self.checked = {self._pick(self.job.telling(s)) for s in (anywhere, self.job.longest())}
@@ -45,30 +48,46 @@ class EngineRun(Task):
         self.records.write_arrays(FITTED, arrays)
         self.job.use(arrays)
 
-    def stored_distance(self) -> float | None:
+    def recheck(self) -> Rechecked | None:
         if not (chunks := self.records.progress.chunks):
             return None
         self.prepare()
-        rows = sorted(
-            {self._pick(self.job.telling(self.table.span(max(chunks)))) for _ in range(8)}
-        )
-        return self.job.disagreement(self.engine, rows, self.records.values_at(rows))
+        rows = sorted(self._picks(self.table.span(max(chunks)), 8))
+        found = compare_rows(self.job, self.engine, rows, self.records.values_at(rows), plain=False)
+        return Rechecked(found.difference, agrees=found.mismatch is None)
 
     def pieces(self, chunk: int, first: bool) -> list[Piece]:
         """Checked on the plain path: a seeded row of any chunk, one of the longest prompt, and one
-        of the first chunk if neither lies there."""
+        of the first chunk if neither lies there; in half precision, a few more of the first."""
         span, (values, files) = self.table.span(chunk), self.job.chunk(self.engine, chunk)
-        piece, rows = self.records.rows_piece(chunk, values), {r for r in self.checked if r in span}
-        if chosen := sorted(rows) or [self._pick(self.job.telling(span))] * first:
+        piece = self.records.rows_piece(chunk, values)
+        rows = {row for row in self.checked if row in span}
+        if first and self.job.model.dtype != "float32":
+            rows |= self._picks(span, _HALF_PRECISION_ROWS)
+        elif first and not rows:
+            rows = self._picks(span, 1)
+        if chosen := sorted(rows):
             claimed = {n: v[[row - span.start for row in chosen]] for n, v in values.items()}
-            if (gap := self.job.disagreement(self.engine.plain, chosen, claimed)) > self.tolerance:
-                raise RunFailed(
-                    f"{self.records.measurement}: this run differs from the plain path by "
-                    f"{gap:.3g}, beyond the tolerance of {self.tolerance:g}, so it stored nothing "
-                    "more. Amend the study to float32; if that is what it has, please report this"
-                )
-            piece = piece._replace(self_check=gap)
+            found = compare_rows(self.job, self.engine, chosen, claimed, plain=True)
+            if found.mismatch:
+                raise self._failure(found.mismatch)
+            piece = piece._replace(self_check=found.difference, noise=found.noise or None)
         return [*(self.records.arrays_piece(name, arrays) for name, arrays in files.items()), piece]
+
+    def _picks(self, span: range, count: int) -> set[int]:
+        telling = self.job.telling(span)
+        return {self._pick(telling) for _ in range(count)}
+
+    def _failure(self, mismatch: Mismatch) -> RunFailed:
+        cause = (
+            f"Rounding in {self.job.model.dtype} moves these rows too much for anyone to check them"
+            if mismatch.could_be_noise
+            else "Rounding does not explain that: try another --device, and please report this"
+        )
+        return RunFailed(
+            f"{self.records.measurement}: this run differs from the plain path by {mismatch}, so "
+            f"it stored nothing more. {cause}"
+        )
 
     def finish(self) -> dict[str, Any]:
         for name, arrays in self.job.finish(self.records.read_arrays):

@@ -1,9 +1,6 @@
 """Running and replaying the measurements that hold a PyTorch network against a law."""
 
-import math
 from typing import Any
-
-import numpy as np
 
 from lawful_prereg.endpoints.circuit_trace import read_outputs
 from lawful_prereg.endpoints.derived import part_name
@@ -14,22 +11,23 @@ from lawful_prereg.seal.history import History
 from lawful_prereg.spec.lock import Lock
 from lawful_prereg.stats.stream import Stream
 from lawful_prereg.store.records import Piece
-from lawful_prereg.workflow.task import Task
+from lawful_prereg.workflow.replay_rows import LEAST_ROWS, sampled_chunks
+from lawful_prereg.workflow.task import Rechecked, Task
 
 
 class LawRun(Task):
-    tolerance = TOLERANCE
-
     def __init__(self, history: History, lock: Lock, measurement: str, device: str) -> None:
         """This executes the study's pinned code."""
         module = kind_module(lock.measurement(measurement).kind)
         self.job: LawJob = module.Job(history, lock, measurement, device)
         self.records = self.job.records
 
-    def stored_distance(self) -> float:
+    def recheck(self) -> Rechecked:
         if chunks := self.records.progress.chunks:
-            return _chunk_distance(self.job, max(chunks))
-        return self.job.prepared_distance(Stream(self.job.lock.protocol.seed, "recheck"), 2)
+            gap = _chunk_distance(self.job, max(chunks))
+        else:
+            gap = self.job.prepared_distance(Stream(self.job.lock.protocol.seed, "recheck"), 2)
+        return Rechecked(gap, agrees=gap <= TOLERANCE)
 
     def prepare(self) -> None:
         self.job.prepare()
@@ -48,19 +46,20 @@ class LawRun(Task):
         return {"refusal": self.job.derived.search.refusal}
 
 
-def replay(job: LawJob, seed: int, rows: int) -> dict[str, Any]:
-    """Enough whole recordings for that many rows and, of a search, that many sets."""
+def replay(job: LawJob, seed: int, rows: int | None, seconds: float) -> dict[str, Any]:
+    """Enough whole recordings for that many rows and, of a search, that many sets. By default all
+    recordings, if they take about `seconds`."""
     records, table = job.records, job.records.table
-    stream, each = Stream(seed, "replay", records.measurement), table.chunks[0]
-    chunks = np.argsort(stream.uniform(len(table.chunks)))[: math.ceil(rows / each)].tolist()
-    gaps = {"what the search recordings gave": job.prepared_distance(stream, rows)}
-    gaps |= {f"{part_name(chunk)}.safetensors": _chunk_distance(job, chunk) for chunk in chunks}
+    stream = Stream(seed, "replay", records.measurement)
+    chunks = {c: _chunk_distance(job, c) for c in sampled_chunks(table, stream, rows, seconds)}
+    gaps = {"what the search recordings gave": job.prepared_distance(stream, rows or LEAST_ROWS)}
+    gaps |= {f"{part_name(chunk)}.safetensors": gap for chunk, gap in chunks.items()}
     if gaps[worst := max(gaps, key=gaps.__getitem__)] > TOLERANCE:
         raise Refused(
             f"{job.history.paths.name(records.progress.folder)}: {worst} differs by "
             f"{gaps[worst]:.3g} from what the model gives (tolerance {TOLERANCE:g}, seed {seed})"
         )
-    done = {"rows": len(chunks) * each, "of": table.rows}
+    done = {"rows": len(chunks) * table.chunks[0], "of": table.rows}
     return done | {"difference": gaps[worst], "tolerance": TOLERANCE}
 
 

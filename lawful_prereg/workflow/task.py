@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from lawful_prereg.errors import RunFailed
 from lawful_prereg.spec.ledger import Environment
@@ -14,15 +14,19 @@ OnProgress = Callable[[str, int, int], None]
 each chunk."""
 
 
+class Rechecked(NamedTuple):
+    difference: float
+    agrees: bool
+
+
 class Task(ABC):
     """How a table is computed: by the engine, by circuit patching, or by the user's function."""
 
     records: Records
-    tolerance: float
 
     @abstractmethod
-    def stored_distance(self) -> float | None:
-        """How far some stored output is from what this process gives, if any can be compared."""
+    def recheck(self) -> Rechecked | None:
+        """Compare some stored output with what this process gives, if any can be compared."""
 
     def prepare(self) -> None:  # noqa: B027
         """Compute and store whatever comes before the chunks, or read it back."""
@@ -64,9 +68,10 @@ def follow(make: Callable[[], Task], crew: Crew) -> None:
 
 def _recheck(task: Task, changed: list[str]) -> None:
     """Output from another device or other libraries joins this only if the two agree."""
-    if (gap := task.stored_distance()) is None:
+    if (rechecked := task.recheck()) is None:
         return
-    if gap > task.tolerance:
+    gap, agrees = rechecked
+    if not agrees:
         raise RunFailed(
             f"{task.records.measurement}: this run differs by {gap:.3g} from what was stored with "
             f"other {', '.join(changed)}, so it stored nothing more. Resume where it began"

@@ -201,6 +201,7 @@ def test_a_resume_elsewhere_rechecks_stored_rows(built, tmp_path, monkeypatch):
     monkeypatch.setattr(runner, "describe_device", lambda _: here | {"device": "another"})
     with monkeypatch.context() as patch:
         skew(patch, "shared", 0.01)
+        skew(patch, "plain", 0.01)
         with pytest.raises(RunFailed, match="stored with other device"):
             workspace.run("s")
     workspace.run("s")

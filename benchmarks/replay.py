@@ -1,0 +1,210 @@
+"""Do the self-check and `replay` catch wrong edits on a real model, and pass honest runs?
+
+    python benchmarks/replay.py bfloat16 --seeds 50
+
+Each seed draws its own prompts, layer, dose, random direction and checked rows. The seeds take
+steering, ablation and patching in turn. An honest study is run on an emulated other device,
+stopped after its first chunk, resumed here, and replayed here.
+
+"Here", half-precision products are summed from float32 copies of the weights and then rounded, as
+an accelerator does, because a CPU's own kernels are several times slower. Those kernels are one of
+the other devices.
+"""
+
+import argparse
+import functools
+import json
+import random
+import shutil
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from lawful_prereg import Refused, RunFailed, Workspace
+from lawful_prereg.engine import linear, request, runner, shared
+from lawful_prereg.engine.runner import Engine
+from lawful_prereg.measure import patch as patching
+from lawful_prereg.measure import steer
+from lawful_prereg.workflow import engine_runs, replaying
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NOUNS = ("cup", "coin", "tile", "spoon", "gear", "bowl", "pan", "stone", "oven", "river", "sand")
+NOUNS += ("soup", "lamp", "wind", "snow", "iron")
+KINDS = ("steer", "ablate", "patch")
+FAULTS = {"dropped": 0.0, "halved": 0.5, "doubled": 2.0, "flipped": -1.0}
+DEVICES = ("other path", "eager attention", "other sums", "own kernels and threads")
+LOAD_ENGINE = engine_runs.load_engine
+OWN_LINEAR = linear.linear
+engines: list[Engine] = []
+
+
+def load_once(*arguments: Any) -> Engine:
+    if not engines:
+        engines.append(LOAD_ENGINE(*arguments))
+    return engines[0]
+
+
+@functools.cache
+def in_float32(weight: Tensor) -> Tensor:
+    return weight.float()
+
+
+def summed_in_float32(states: Tensor, weight: Tensor, _bias: None, parts: int = 1) -> Tensor:
+    """The product, as the sum of so many partial ones. The model has no biases."""
+    pairs = zip(states.float().chunk(parts, -1), in_float32(weight).chunk(parts, -1), strict=True)
+    return sum(OWN_LINEAR(part, columns) for part, columns in pairs).to(states.dtype)
+
+
+def freeze(root: Path, dtype: str, kind: str, seed: int, prompts: int, chunks: int) -> Workspace:
+    draw, workspace = random.Random(seed), Workspace.init(root)
+    nouns = draw.sample(NOUNS, prompts)
+    measurement = {"id": "m", "layers": "one", "answers": {"positive": " hot", "negative": " cold"}}
+    steering = {"kind": "steer", "directions": ["fitted", "random"]}
+    dose = draw.choice([1, 2, 4, 10])
+    measurement |= {
+        "steer": steering | {"doses": [dose], "dose_unit": "percent_of_norm"},
+        "ablate": steering | {"edit": "ablate", "doses": [1]},
+        "patch": {"kind": "patch", "donors": [{"id": "next", "next": "noun"}]},
+    }[kind]
+    fitted = {"id": "fitted", "method": "concept_gradient", "fit_prompts": ["It was"]}
+    fitted |= {"positive": ["hot"], "negative": ["cold"]}
+    manifests = {
+        "prompts": {"template": "The {noun} felt", "factors": {"noun": nouns}},
+        "layers": {"sets": {"one": {"layers": [draw.randrange(4, 28)]}}},
+        "directions": {"items": [fitted, {"id": "random", "method": "random", "count": 1}]},
+    }
+    for name, content in manifests.items():
+        manifest = {"kind": name, "format": 1} | content
+        (root / f"manifests/{name}.json").write_text(json.dumps(manifest))
+    protocol = {"kind": "protocol", "format": 1, "title": kind, "hypothesis": "None.", "seed": seed}
+    protocol |= {"role": "development", "model": {"id": MODEL, "dtype": dtype}}
+    protocol["manifests"] = {name: [f"manifests/{name}.json"] for name in manifests}
+    (root / "protocols/s.json").write_text(json.dumps(protocol | {"measurements": [measurement]}))
+
+    def cut(prompts: list[Any], _: Any, each: int) -> list[int]:
+        return [len(prompts) * each * (n + 1) // chunks for n in range(chunks)]
+
+    with (
+        patch.object(steer, "cut_chunks", lambda prompts, each, costs: cut(prompts, costs, each)),
+        patch.object(patching, "_cut", cut),
+    ):
+        workspace.freeze("s")
+    return workspace
+
+
+@contextmanager
+def wrong_edits(factor: float, paths: tuple[Any, ...]) -> Iterator[None]:
+    """Every edit that these modules make changes its state by `factor` times what it should."""
+    honest = request.edited
+
+    def edited(states: Tensor, *arguments: Any) -> Tensor:
+        change = honest(states.float(), *arguments) - states
+        return (states + factor * change).to(states.dtype)
+
+    with ExitStack() as patches:
+        for module in paths:
+            patches.enter_context(patch.object(module, "edited", edited))
+        yield
+
+
+@contextmanager
+def other_device(name: str) -> Iterator[None]:
+    engine, here = engines[0], runner.describe_device("cpu")
+    with ExitStack() as changes:
+        change = changes.enter_context
+        change(patch.object(runner, "describe_device", lambda _: here | {"device": name}))
+        if name == "other path":
+            change(
+                patch.object(engine_runs, "load_engine", lambda *_: replace(engine, path="batched"))
+            )
+        elif name == "eager attention":
+            change(patch.object(engine.model.config, "_attn_implementation_internal", "eager"))
+        elif name == "other sums":
+            change(patch.object(linear, "linear", functools.partial(summed_in_float32, parts=2)))
+        else:
+            change(patch.object(linear, "linear", OWN_LINEAR))
+            changes.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(torch.get_num_threads() + 1)
+        yield
+
+
+def raises(error: type[Exception], verb: Any) -> bool:
+    try:
+        verb()
+    except error:
+        return True
+    return False
+
+
+def try_faults(folder: Path, dtype: str, seed: int) -> None:
+    for kind in KINDS:
+        frozen = freeze(folder / f"{kind}-{seed}", dtype, kind, seed, prompts=8, chunks=1)
+        for fault, factor in FAULTS.items():
+            workspace = Workspace(shutil.copytree(frozen.root, folder / f"{kind}-{seed}-{fault}"))
+            with wrong_edits(factor, (shared,)):
+                stopped = raises(RunFailed, functools.partial(workspace.run, "s"))
+            with wrong_edits(factor, (shared, request)):  # So that the self-check sees nothing.
+                workspace.run("s")
+            refused = raises(
+                Refused, functools.partial(workspace.replay, "s", seed=seed, rows=None)
+            )
+            print(f"{dtype} {kind} {fault}: self-check {stopped}, replay {refused}", flush=True)
+
+
+def stop_after_a_chunk(_measurement: str, stored: int, _planned: int) -> None:
+    if stored:
+        raise KeyboardInterrupt
+
+
+def try_honest(folder: Path, dtype: str, seed: int) -> bool:
+    kind, device = KINDS[seed % len(KINDS)], DEVICES[seed % len(DEVICES)]
+    workspace = freeze(folder / f"honest-{seed}", dtype, kind, seed, prompts=3, chunks=2)
+    if not engines:
+        Workspace(shutil.copytree(workspace.root, folder / "loading")).run("s")
+    try:
+        with other_device(device), suppress(KeyboardInterrupt):
+            workspace.run("s", progress=stop_after_a_chunk)
+        workspace.run("s")
+        (found,) = workspace.replay("s", seed=seed, rows=None)["replayed"].values()
+    except (Refused, RunFailed) as error:
+        print(f"{dtype} seed {seed}, {kind}, {device}: FAILED: {error}", flush=True)
+        return False
+    print(
+        f"{dtype} seed {seed}, {kind}, {device}: difference {found['difference']:.2g}, tolerance "
+        f"{found['tolerance']:.2g}, noise of the margin {found['noise']['margin']:.2g}",
+        flush=True,
+    )
+    return True
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("dtype", choices=list(runner.TOLERANCE))
+    parser.add_argument("--seeds", type=int, default=50, help="honest studies")
+    parser.add_argument(
+        "--fault-seeds", type=int, default=1, help="studies for each fault and kind"
+    )
+    given = parser.parse_args()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        patch.object(engine_runs, "load_engine", load_once),
+        patch.object(replaying, "load_engine", load_once),
+        patch.object(linear, "linear", summed_in_float32),
+    ):
+        for seed in range(given.fault_seeds):
+            try_faults(Path(folder), given.dtype, seed)
+        passed = Counter(try_honest(Path(folder), given.dtype, seed) for seed in range(given.seeds))
+    print(f"{passed[True]} of {given.seeds} honest studies passed; {time.process_time():.0f} CPU s")
+
+
+if __name__ == "__main__":
+    main()

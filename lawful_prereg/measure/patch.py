@@ -5,7 +5,10 @@ Keys: prompt, rule, donor, position, layer, site and, for heads, head.
 
 import bisect
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from lawful_prereg.engine.answers import Question
 from lawful_prereg.engine.request import Donor, Edit
@@ -154,18 +157,27 @@ class Job(steer.EditingJob):
         pairs = zip(super().questions(rows), self._edits(rows), strict=True)
         return [question._replace(edits=(edit,)) for question, edit in pairs]
 
-    def telling(self, rows: range) -> Sequence[int]:
-        """Not those whose donor has the same tokens up to the patch, which changes nothing."""
+    def _changes_nothing(self, rows: Sequence[int]) -> NDArray[np.bool_]:
+        """Whether each row has a donor with its own tokens, up to the end of the patch."""
         job = self.table.job
 
-        def differs(pair: int) -> bool:
-            (donor, first), stop = job["sources"][pair][0], job["stop"][pair]
-            theirs = self.tokens(donor)[: first + stop - job["start"][pair]]
-            return theirs != self.tokens(self.prompt_ids[pair])[:stop]
+        def has_twin(pair: int) -> bool:
+            start, stop = job["start"][pair], job["stop"][pair]
+            theirs = [self.tokens(p)[: first + stop - start] for p, first in job["sources"][pair]]
+            return self.tokens(self.prompt_ids[pair])[:stop] in theirs
 
         each = self.table.rows // len(self.prompt_ids)
-        pairs = set(filter(differs, range(rows.start // each, (rows.stop - 1) // each + 1)))
-        return [row for row in rows if row // each in pairs] or rows
+        pairs, pair_of = np.unique(np.asarray(rows) // each, return_inverse=True)
+        return np.array([has_twin(pair) for pair in pairs.tolist()])[pair_of]
+
+    def telling(self, rows: range) -> Sequence[int]:
+        return np.asarray(rows)[~self._changes_nothing(rows)].tolist() or rows
+
+    def stray_rounding(self, rows: Sequence[int]) -> tuple[Any, Any]:
+        """A donor's state is computed apart from the prompt's. Where the two are equal but for
+        rounding, as at a shared prefix, the norm says nothing and is given more room."""
+        times = np.where(self._changes_nothing(rows), 4, 1)
+        return times, times
 
     def values(self, engine: Engine, rows: Sequence[int]) -> Arrays:
         patched, clean = steer.edited_values(self, engine, rows, self._edits(rows), clean=True)

@@ -4,6 +4,7 @@ Keys: prompt, layer, direction, dose. The edit stays at its prompt positions whi
 later tokens are scored.
 """
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 from lawful_prereg.engine.answers import Question, answer
 from lawful_prereg.engine.request import Edit, Request
 from lawful_prereg.engine.rounding import EPSILON
-from lawful_prereg.engine.runner import Engine
+from lawful_prereg.engine.runner import TOLERANCE, Engine
 from lawful_prereg.errors import Problems
 from lawful_prereg.measure import score
 from lawful_prereg.measure.directions import build_directions
@@ -82,21 +83,21 @@ class EditingJob(score.Job):
         if CHANGE in claimed:
             norm = np.where((claimed[CHANGE] * found[CHANGE]).sum(axis=1) < 0, -norm, norm)
         square = found["edit_norm"] ** 2
-        stray = (_STATE_NOISE * EPSILON[self.model.dtype] * found["state_norm"]) ** 2
-        may_lack, may_gain = self.stray_rounding(rows)
-        least = square - stray * may_lack
-        lowest, highest = (
-            np.sign(least) * np.sqrt(np.abs(least)),
-            np.sqrt(square + stray * may_gain),
+        share = max(_STATE_NOISE * EPSILON[self.model.dtype], TOLERANCE["float32"])
+        in_found, in_claimed = (
+            (share * found["state_norm"] * times) ** 2 for times in self.stray_rounding(rows)
         )
+        least = square - in_found
+        lowest = np.sign(least) * np.sqrt(np.abs(least))
+        highest = np.sqrt(square + in_claimed)
         beyond = np.abs(norm - np.clip(norm, lowest, highest))
         edit_gaps = {"edit_norm": beyond / self.size_of("edit_norm", found)}
         return super().gaps(rows, claimed, found) | edit_gaps
 
+    @abstractmethod
     def stray_rounding(self, rows: Sequence[int]) -> tuple[Any, Any]:
-        """Whether the norm that the plain path finds, and whether the claimed one, may include the
-        rounding between two computations of one state. A donor's state is computed apart."""
-        return True, True
+        """How many times the rounding between two computations of one state may be part of each
+        row's edit norm: as the plain path finds it, and as it is claimed."""
 
 
 class Job(EditingJob):
@@ -115,10 +116,10 @@ class Job(EditingJob):
         """Plain batching may put the unedited pass in another batch than the edited one. The shared
         path falls back on it only for edits of most of a prompt in the lowest layers."""
         if self.model.path != "shared":
-            return False, True
+            return 0, 1
         lowest = [self.edits.at(*place)[0] for place in self.places(rows)]
         low = np.array([edit.point.layer < self.model.blocks / 4 for edit in lowest])
-        return False, low & np.array([2 * edit.start < edit.stop for edit in lowest])
+        return 0, low & np.array([2 * edit.start < edit.stop for edit in lowest])
 
     def questions(self, rows: Sequence[int]) -> list[Question]:
         return [

@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 import torch
 from safetensors.numpy import load_file, save_file
-from studies import DIRECTIONS, OBJECTS, RANKED, STEER, finish, lawful, steering_study
+from studies import OBJECTS, RANKED, STEER, finish, lawful, steering_study
 
 from lawful_prereg import Refused, RunFailed, Workspace
 from lawful_prereg.endpoints.analysis import loader
@@ -16,7 +16,7 @@ from lawful_prereg.endpoints.influence import influential_rows
 from lawful_prereg.endpoints.noise import noise_caveats, recorded_noise, within_noise
 from lawful_prereg.endpoints.replaced import Replacement, replacing
 from lawful_prereg.engine import linear, request, runner, shared
-from lawful_prereg.measure import agreement
+from lawful_prereg.measure import agreement, generate, readout
 from lawful_prereg.seal.canonical import digest_file
 from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import StudyPaths
@@ -38,9 +38,19 @@ EDITS = {
     | ANSWERS,
 }
 OTHERS = [
-    {"id": "terms", "kind": "readout", "layers": "middle", "read": "top", "top": 30},
+    {"id": "top", "kind": "readout", "layers": "middle", "read": "top", "top": 30},
     {"id": "states", "kind": "capture", "layers": "middle"},
     {"id": "texts", "kind": "generate", "max_tokens": 8},
+    {
+        "id": "lens",
+        "kind": "fit_lens",
+        "layers": "middle",
+        "corpus": {"path": "corpus.jsonl"},
+        "records": 1,
+        "skip": 1,
+        "target": -1,
+    },
+    EDITS["patch"] | {"id": "heads", "sites": ["head"], "position": "each"},
 ]
 OWN = pl.col("direction") == "heat"
 
@@ -143,6 +153,7 @@ def test_a_wrong_edit_is_caught_before_the_seal_and_after(
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_honest_work_from_another_device_resumes_and_replays(workspace, model, monkeypatch, dtype):
     monkeypatch.setattr("lawful_prereg.measure.planning.CHUNK_TOKENS", 64)
+    (workspace.root / "corpus.jsonl").write_text('{"text": "a sheet of fire and snow"}\n')
     steer = STEER | {"doses": [0, 1, 400]}
     workspace.freeze(
         draft(workspace, model, dtype, [*OTHERS, EDITS["ablate"], EDITS["patch"], steer])
@@ -160,9 +171,64 @@ def test_honest_work_from_another_device_resumes_and_replays(workspace, model, m
     (recheck,) = (body for body in bodies if body.event == "recheck")
     assert recheck.difference > 0
     replayed = workspace.replay("s", seed=0, rows=None)["replayed"]
-    assert len(replayed) == 6
+    assert len(replayed) == len(OTHERS) + 3
     assert all(found["rows"] == found["of"] for found in replayed.values())
     assert 0 < replayed[FOLDER]["difference"] <= replayed[FOLDER]["tolerance"]
+
+
+@pytest.mark.parametrize("kind", [readout, generate])
+def test_wrong_ranks_and_texts_are_caught_in_bfloat16(workspace, model, monkeypatch, kind):
+    """Every row is well formed: a rank is 25 places out, or a text is the next prompt's."""
+    measurement = OTHERS[0] if kind is readout else OTHERS[2]
+    workspace.freeze(draft(workspace, model, "bfloat16", [measurement]))
+    honest = kind.Job.values
+
+    def values(job, engine, rows):
+        found = honest(job, engine, rows)
+        if kind is readout:
+            return found | {"vocabulary_rank": found["vocabulary_rank"] + 25}
+        return {name: np.roll(column, 1) for name, column in found.items()}
+
+    with monkeypatch.context() as patch:
+        patch.setattr(kind.Job, "chunk", lambda j, e, n: (values(j, e, j.table.span(n)), {}))
+        with pytest.raises(RunFailed, match="in tokens or ranks"):
+            workspace.run("s")
+        patch.setattr(agreement._Comparison, "_mismatches", lambda *_: iter(()))
+        workspace.run("s")
+    with pytest.raises(Refused, match="in tokens or ranks"):
+        workspace.replay("s", seed=0, rows=None)
+
+
+def test_an_honest_direction_that_is_much_of_it_rounding_replays(workspace, model, monkeypatch):
+    """The two classes differ in one early word, so their mean states nearly cancel."""
+    fit = [
+        {"id": side, "text": f"the {word} " + "note here " * 12, "labels": {"side": side}}
+        for side, word in (("high", "fire"), ("low", "ice"))
+    ]
+    prompts = {"items": [*fit, {"id": "a", "text": "a cup felt", "labels": {"side": "none"}}]}
+    means = {"id": "heat", "method": "difference_of_means", "cohort": "fit"}
+    means |= {"high": {"side": "high"}, "low": {"side": "low"}}
+    cohorts = {
+        "fit": {"use": "fit", "where": {"side": {"in": ["high", "low"]}}},
+        "test": {"use": "test", "where": {"side": "none"}},
+    }
+    steering_study(
+        workspace,
+        {"id": str(model), "dtype": "bfloat16"},
+        measurements=[EDITS["steer"] | {"cohort": "test"}],
+        prompts=prompts,
+        directions=[means],
+        cohorts=cohorts,
+    )
+    workspace.freeze("s")
+    here = Workspace(shutil.copytree(workspace.root, workspace.root.parent / "here"))
+    here.run("s")
+    with monkeypatch.context() as patch:
+        go_elsewhere(patch)
+        workspace.run("s")
+    ours, theirs = (load_file(w.root / FOLDER / "fitted.safetensors") for w in (here, workspace))
+    assert np.linalg.norm(ours["heat@2"] - theirs["heat@2"]) > 0.03
+    assert workspace.replay("s", seed=0, rows=None)["replayed"]
 
 
 def test_the_recorded_noise_is_that_between_devices(sealed, workspace, model, monkeypatch):

@@ -3,8 +3,9 @@
     python benchmarks/replay.py bfloat16 --seeds 50
 
 Each seed draws its own prompts, layer, dose, random direction and checked rows. The seeds take
-steering, ablation and patching in turn. An honest study is run on an emulated other device,
-stopped after its first chunk, resumed here, and replayed here.
+steering, ablation and patching in turn. An honest study is run on an emulated other device, and
+replayed here. The first twelve, one for each kind and device, are also stopped after their first
+chunk and resumed here.
 
 "Here", half-precision products are summed from float32 copies of the weights and then rounded, as
 an accelerator does, because a CPU's own kernels are several times slower. Those kernels are one of
@@ -31,6 +32,7 @@ from torch import Tensor
 
 from lawful_prereg import Refused, RunFailed, Workspace
 from lawful_prereg.engine import linear, request, runner, shared
+from lawful_prereg.engine.model import LanguageModel
 from lawful_prereg.engine.runner import Engine
 from lawful_prereg.measure import patch as patching
 from lawful_prereg.measure import steer
@@ -54,13 +56,20 @@ def load_once(*arguments: Any) -> Engine:
 
 
 @functools.cache
-def in_float32(weight: Tensor) -> Tensor:
-    return weight.float()
+def widened(weight: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    return weight.to(dtype)
+
+
+def unembed(
+    model: LanguageModel, normed: Tensor, tokens: Any, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """The model's own product, without converting its weights anew each time."""
+    return OWN_LINEAR(normed.to(dtype), widened(model.head.weight, dtype)[tokens])
 
 
 def summed_in_float32(states: Tensor, weight: Tensor, _bias: None, parts: int = 1) -> Tensor:
     """The product, as the sum of so many partial ones. The model has no biases."""
-    pairs = zip(states.float().chunk(parts, -1), in_float32(weight).chunk(parts, -1), strict=True)
+    pairs = zip(states.float().chunk(parts, -1), widened(weight).chunk(parts, -1), strict=True)
     return sum(OWN_LINEAR(part, columns) for part, columns in pairs).to(states.dtype)
 
 
@@ -167,13 +176,15 @@ def stop_after_a_chunk(_measurement: str, stored: int, _planned: int) -> None:
 
 def try_honest(folder: Path, dtype: str, seed: int) -> bool:
     kind, device = KINDS[seed % len(KINDS)], DEVICES[seed % len(DEVICES)]
-    workspace = freeze(folder / f"honest-{seed}", dtype, kind, seed, prompts=3, chunks=2)
+    prompts, chunks = (3, 2) if seed < len(KINDS) * len(DEVICES) else (2, 1)
+    workspace = freeze(folder / f"honest-{seed}", dtype, kind, seed, prompts, chunks)
     if not engines:
         Workspace(shutil.copytree(workspace.root, folder / "loading")).run("s")
     try:
         with other_device(device), suppress(KeyboardInterrupt):
-            workspace.run("s", progress=stop_after_a_chunk)
-        workspace.run("s")
+            workspace.run("s", progress=stop_after_a_chunk if chunks > 1 else None)
+        if chunks > 1:
+            workspace.run("s")
         (found,) = workspace.replay("s", seed=seed, rows=None)["replayed"].values()
     except (Refused, RunFailed) as error:
         print(f"{dtype} seed {seed}, {kind}, {device}: FAILED: {error}", flush=True)
@@ -193,17 +204,20 @@ def main() -> None:
     parser.add_argument(
         "--fault-seeds", type=int, default=1, help="studies for each fault and kind"
     )
+    parser.add_argument("--first-seed", type=int, default=0, help="to go on with a broken run")
     given = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.object(engine_runs, "load_engine", load_once),
         patch.object(replaying, "load_engine", load_once),
         patch.object(linear, "linear", summed_in_float32),
+        patch.object(LanguageModel, "unembed", unembed),
     ):
         for seed in range(given.fault_seeds):
             try_faults(Path(folder), given.dtype, seed)
-        passed = Counter(try_honest(Path(folder), given.dtype, seed) for seed in range(given.seeds))
-    print(f"{passed[True]} of {given.seeds} honest studies passed; {time.process_time():.0f} CPU s")
+        seeds = range(given.first_seed, given.seeds)
+        passed = Counter(try_honest(Path(folder), given.dtype, seed) for seed in seeds)
+    print(f"{passed[True]} of {len(seeds)} honest studies passed; {time.process_time():.0f} CPU s")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ with the proof.
 """
 
 import re
+import ssl
 import subprocess
 import tempfile
 from datetime import UTC, datetime
@@ -49,7 +50,10 @@ def is_proof_of(subject: str, file: Path) -> bool:
 
 
 def timestamp_query(subject: str) -> bytes:
-    return _call("openssl", "ts", "-query", "-sha256", "-cert", "-digest", _hex(subject)).stdout
+    done = _call("openssl", "ts", "-query", "-sha256", "-cert", "-digest", _hex(subject))
+    if done.returncode or not done.stdout:
+        raise _unfit("make a timestamp query")
+    return done.stdout
 
 
 def claimed_time(subject: str, reply: bytes) -> datetime | None:
@@ -68,12 +72,41 @@ def claimed_time(subject: str, reply: bytes) -> datetime | None:
 
 
 def time_of(subject: str, reply: Path, roots: Path) -> datetime | None:
-    """The time that an authority under one of these roots gave, with a then valid certificate."""
-    if not (time := claimed_time(subject, reply.read_bytes())):
-        return None
-    about = "-digest", _hex(subject), "-in", reply.resolve(), "-attime", str(int(time.timestamp()))
-    done = _call("openssl", "ts", "-verify", *about, "-CAfile", roots.resolve())
-    return time if done.returncode == 0 else None
+    """The time that an authority under one of these roots gave, with a then valid certificate.
+
+    LibreSSL, which is macOS's `openssl`, can check a certificate only as of now, and older versions
+    cannot read every token. So its yes counts, and its no says nothing about the proof.
+    """
+    capable = re.match(r"OpenSSL (1\.1|[3-9]|\d\d)", _openssl_version()) is not None
+    if time := claimed_time(subject, reply.read_bytes()):
+        about = ["-digest", _hex(subject), "-in", str(reply.resolve())]
+        about += ["-attime", str(int(time.timestamp()))] if capable else []
+        with tempfile.TemporaryDirectory() as folder:
+            (trusted := Path(folder, "roots.pem")).write_bytes(_as_pem(roots))
+            if _call("openssl", "ts", "-verify", *about, "-CAfile", trusted).returncode == 0:
+                return time
+    if not capable:
+        raise _unfit(f"tell whether {reply.name} is valid")
+    return None
+
+
+def _as_pem(roots: Path) -> bytes:
+    data = roots.read_bytes()
+    pem = data if b"-----BEGIN" in data else ssl.DER_cert_to_PEM_cert(data).encode()
+    if _call("openssl", "x509", "-noout", given=pem).returncode:
+        raise InvalidInput(f"{roots}: holds no certificate; give the roots in PEM or DER form")
+    return pem
+
+
+def _openssl_version() -> str:
+    return _call("openssl", "version").stdout.decode(errors="replace").strip()
+
+
+def _unfit(task: str) -> RunFailed:
+    return RunFailed(
+        f"this machine's openssl ({_openssl_version() or 'of no known version'}) is unfit to "
+        f"{task}. Put OpenSSL 3 first on the PATH; on macOS, `brew install openssl`"
+    )
 
 
 def _hex(digest: str) -> str:

@@ -1,4 +1,7 @@
 import http.server
+import os
+import shutil
+import ssl
 import subprocess
 import threading
 
@@ -131,6 +134,33 @@ def test_timestamps_count_only_against_the_readers_root(frozen, authorities, tmp
     assert "Level: timestamped" in done.output
     done = lawful(frozen, "audit", "--roots", second.root)
     assert (done.exit_code, "proofs/000001.tsr" in done.output) == (3, True)
+
+
+def test_a_root_may_be_der_and_anything_else_accuses_nobody(frozen, authorities, tmp_path):
+    frozen.timestamp("t", authorities[0].url)
+    (root := tmp_path / "root.cer").write_bytes(
+        ssl.PEM_cert_to_DER_cert(authorities[0].root.read_text())
+    )
+    assert levels(frozen, roots=root)[0] == "timestamped"
+    root.write_text("<html>Not found</html>")
+    assert lawful(frozen, "audit", "--roots", root).exit_code == 2
+
+
+LIBRESSL = """#!/bin/sh
+case "$*" in version) echo LibreSSL 3.3.6; exit;; *-attime*) exit 1;; esac
+exec {openssl} "$@"
+"""
+"""A stand-in for macOS's openssl, whose `ts` has no -attime."""
+
+
+def test_libressl_verifies_or_is_called_unfit(frozen, authorities, tmp_path, monkeypatch):
+    (tool := tmp_path / "openssl").write_text(LIBRESSL.format(openssl=shutil.which("openssl")))
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    frozen.timestamp("t", authorities[0].url)
+    assert levels(frozen, roots=authorities[0].root)[0] == "timestamped"
+    done = lawful(frozen, "audit", "--roots", authorities[1].root)
+    assert (done.exit_code, "(LibreSSL 3.3.6) is unfit" in done.output) == (1, True)
 
 
 def test_a_stale_answer_is_not_stored(frozen, authorities):

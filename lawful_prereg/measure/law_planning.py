@@ -10,7 +10,7 @@ from lawful_prereg.errors import InvalidInput, Problems, hint, show
 from lawful_prereg.measure.circuit_weights import require_fitting_weights
 from lawful_prereg.measure.planning import describe_columns
 from lawful_prereg.physics import doppler
-from lawful_prereg.physics.recordings import Recording, read_recordings
+from lawful_prereg.physics.recordings import Recording, drawn_from_search, read_recordings
 from lawful_prereg.spec import protocol
 from lawful_prereg.spec.base import repeated
 from lawful_prereg.spec.circuit import Circuit, LawMeasurement, OnCircuit, TorchModel
@@ -21,6 +21,10 @@ from lawful_prereg.stats.sketch import same_content
 
 class LawPlanning(Protocol):
     protocol: protocol.Protocol
+
+    @property
+    def defaults(self) -> int:
+        """The version of the rules by which the draft is resolved."""
 
     def pin(self, file: str) -> tuple[Path, str]:
         """Pin a file of the workspace, and give its place and digest."""
@@ -67,6 +71,8 @@ class LawPlan:
                         "be independent, so keep one"
                     )
             holders |= dict.fromkeys(hashes, recording)
+        if self.planning.defaults > 1 and not problems.found:
+            problems.found += drawn_from_search(self.test, self.search)
         problems.raise_any()
 
     def require_family(

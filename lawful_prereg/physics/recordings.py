@@ -13,7 +13,7 @@ from lawful_prereg.physics.doppler import DopplerLaw
 from lawful_prereg.physics.law import Array
 from lawful_prereg.physics.motion import read_array, read_capture, scene
 from lawful_prereg.spec.laws import ArrayFiles, Doppler, LawSpec, MotionFiles, Source, Walkers
-from lawful_prereg.stats.sketch import sketch
+from lawful_prereg.stats.sketch import drawn_from, row_hashes, sketch
 
 Locate = Callable[[str], Path]
 _RUN = 8
@@ -37,6 +37,18 @@ def read_recordings(sources: list[Source], law: LawSpec, locate: Locate) -> list
                 found.append(read())
     problems.raise_any()
     return found
+
+
+def drawn_from_search(test: list[Recording], search: list[Recording]) -> Iterator[str]:
+    """A problem for each test recording that holds samples of the search recordings, in any order.
+    A fingerprint misses a few samples drawn from many, so this compares them all."""
+    pool = np.concatenate([row_hashes(recording.data) for recording in search])
+    for recording in test:
+        if count := drawn_from(row_hashes(recording.data), pool):
+            yield (
+                f"{count:,} samples of the test recording {recording.name} are in the search "
+                "recordings too; the circuit is found on those, so test it on others"
+            )
 
 
 def _readers(

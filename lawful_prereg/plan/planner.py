@@ -59,6 +59,10 @@ class Planner:
         self.findings: list[Finding] = []
         self._doubted: set[tuple[InputCheck, str]] = set()
 
+    @property
+    def defaults(self) -> int:
+        return self.draft.defaults
+
     def flag(self, check: InputCheck, subject: str, message: str) -> None:
         """Refuse an input that the author may yet mean. A waiver of `check` accepts it."""
         self.findings.append(Finding(check=check, subject=subject, message=message))

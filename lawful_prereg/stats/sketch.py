@@ -9,15 +9,34 @@ from numpy.typing import NDArray
 from lawful_prereg.stats.arrays import mixed
 
 _KEPT, _SHARED = 32, 2
+_BEYOND_CHANCE = 2
 
 
 def sketch(rows: NDArray[Any]) -> str:
     """Of [rows, numbers], compared as float32."""
-    words = np.ascontiguousarray(rows + 0.0, dtype="<f4").view("<u4").astype(np.uint64)
+    return " ".join(f"{int(h) & (1 << 48) - 1:012x}" for h in np.unique(row_hashes(rows))[:_KEPT])
+
+
+def row_hashes(rows: NDArray[Any]) -> NDArray[np.uint64]:
+    """One for each entry of the first axis, compared as float32."""
+    words = np.ascontiguousarray(rows + 0.0, dtype="<f4").view("<u4").reshape(len(rows), -1)
     hashes = np.zeros(len(words), dtype=np.uint64)
     for column in words.T:
-        hashes = mixed(hashes + column)
-    return " ".join(f"{int(h) & (1 << 48) - 1:012x}" for h in np.unique(hashes)[:_KEPT])
+        hashes = mixed(hashes + column.astype(np.uint64))
+    return hashes
+
+
+def drawn_from(rows: NDArray[np.uint64], source: NDArray[np.uint64]) -> int:
+    """How many distinct rows were taken from a source, or 0 if chance explains those in common.
+
+    Coarse data repeat by chance. So only rows that the source holds once are counted. By Good and
+    Turing's estimate, an independent row is one of those with the chance 2 * N2 / N, where N2 of
+    the source's N rows occur twice. One is added to N2, to be safe where it is small.
+    """
+    distinct, counts = np.unique(source, return_counts=True)
+    common = len(np.intersect1d(rows, distinct[counts == 1]))
+    by_chance = len(rows) * 2 * (np.count_nonzero(counts == 2) + 1) / len(source)
+    return common if common > 3 * by_chance + _BEYOND_CHANCE else 0
 
 
 def same_content(one: str, other: str) -> bool:

@@ -12,6 +12,7 @@ from lawful_prereg.engine import runner
 from lawful_prereg.engine.circuit.bench import Rig
 from lawful_prereg.errors import InvalidInput, Refused, RunFailed
 from lawful_prereg.measure import circuit
+from lawful_prereg.stats.sketch import drawn_from, row_hashes
 from lawful_prereg.store.records import Records
 
 HEADS = "A.h0 A.h2 A.h3"
@@ -225,6 +226,22 @@ def test_check_refuses_a_wrong_design(workspace, planted, fields, message):
     shutil.copy(workspace.root / "a.npy", workspace.root / "copy.npy")
     with pytest.raises(InvalidInput, match=message):
         workspace.check(planted(**fields))
+
+
+def test_test_samples_drawn_from_the_search_file_are_refused(workspace, planted):
+    random = np.random.default_rng(1)
+    np.save(workspace.root / "s.npy", pool := random.normal(size=(2000, 2)))
+    workspace.check(planted())
+    np.save(workspace.root / "b.npy", random.choice(pool, 12, replace=False))
+    with pytest.raises(InvalidInput, match="12 samples of the test recording b are in the search"):
+        workspace.check(planted())
+
+
+@pytest.mark.parametrize("levels", [3, 30, 100, 1000])
+def test_coarse_samples_that_recur_by_chance_are_not_drawn(levels):
+    for seed in range(50):
+        rows = row_hashes(np.random.default_rng(seed).integers(levels, size=(2500, 2)))
+        assert drawn_from(rows[:500], rows[500:]) == 0
 
 
 WRONG_POOLING = """        self.readout = nn.Identity()

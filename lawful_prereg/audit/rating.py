@@ -2,6 +2,7 @@
 
 import hmac
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,6 +34,15 @@ def _keyed(salt: str, *message: object) -> str:
 def opaque_ids(salt: str, count: int) -> list[str]:
     """In the order of the sets. The letter keeps a spreadsheet from reading one as a number."""
     return [f"s{_keyed(salt, 'id', number)[:12]}" for number in range(count)]
+
+
+def ids_by_text(packet: dict[str, Any], texts: list[str]) -> list[str]:
+    """The same without the salt. Raters cannot tell sets with one text apart, so those take their
+    ids in the order of the first pass, which was drawn before any rating."""
+    ids = defaultdict(list)
+    for one in reversed(packet["passes"][0]["sets"]):
+        ids[one["text"]].append(one["id"])
+    return [ids[text].pop() for text in texts]
 
 
 def set_texts(history: History, lock: Lock, spec: Rating) -> list[str]:
@@ -69,6 +79,18 @@ def build_packet(lock: Lock, spec: Rating, texts: list[str], salt: str) -> dict[
     return {"kind": "packet", "format": 1, "instructions": spec.instructions, "passes": passes}
 
 
+def rating_notes(history: History) -> Iterator[str]:
+    """A note for each rating that was unblinded without its salt."""
+    events = [entry.body for entry in history.ledger.entries]
+    blinded = {(e.measurement, e.attempt) for e in events if isinstance(e, Blind)}
+    for event in (event for event in events if isinstance(event, Attach) and not event.salt):
+        if (event.measurement, event.attempt) in blinded:
+            yield (
+                f"{event.measurement} was unblinded by its texts, without the salt, so nothing "
+                "shows that the packet's ids and orders were random"
+            )
+
+
 def rating_problems(history: History) -> Iterator[str]:
     """Each attempt is judged under the lock that was in force at its first entry."""
     lock, attempts = history.locks[0], dict[tuple[str, int], tuple[Lock, Rating]]()
@@ -96,7 +118,7 @@ def _problems(history: History, lock: Lock, spec: Rating) -> Iterator[str]:
         return
     salt = attached[0].salt or "" if attached else ""
     expected = build_packet(lock, spec, set_texts(history, lock, spec), salt)
-    if not attached:
+    if not salt:
         if _unordered(read_json(progress.folder / PACKET, name, MAX_LOCK_BYTES)) != _unordered(
             expected
         ):
@@ -108,7 +130,7 @@ def _problems(history: History, lock: Lock, spec: Rating) -> Iterator[str]:
 
 
 def _unordered(packet: Any) -> Any:
-    """What can be checked while the salt is secret."""
+    """What can be checked without the salt."""
     try:
         return packet["instructions"], [
             (sorted(each["labels"]), sorted(one["text"] for one in each["sets"]))

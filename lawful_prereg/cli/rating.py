@@ -11,7 +11,7 @@ from lawful_prereg.text import Json
 
 def _blinded(done: Json) -> Iterator[str]:
     yield f"Wrote {' and '.join(done['files'])}: {done['sets']} sets in {done['passes']} passes"
-    yield f"Keep {done['salt']} safe, and away from the raters: nothing else unblinds the packet."
+    yield f"Keep {done['salt']} away from the raters. `attach` reveals it, to prove the shuffle."
     yield f"Then run `lawful attach {done['study']} {done['measurement']} FILE`"
     yield f"Head to publish: {done['head']}"
 

@@ -7,7 +7,15 @@ from typing import Any
 
 import polars as pl
 
-from lawful_prereg.audit.rating import PACKET, build_packet, commitment, opaque_ids, set_texts
+from lawful_prereg.audit.rating import (
+    PACKET,
+    build_packet,
+    commitment,
+    ids_by_text,
+    opaque_ids,
+    rating_problems,
+    set_texts,
+)
 from lawful_prereg.errors import InvalidInput, Refused, hint
 from lawful_prereg.seal.canonical import MAX_LOCK_BYTES, pretty, read_json, read_text
 from lawful_prereg.seal.gate import pass_gate
@@ -39,7 +47,6 @@ def blind(paths: StudyPaths, measurement: str, folder: Path) -> dict[str, Any]:
     if fresh := PACKET not in records.progress.files:
         packet = build_packet(lock, spec, set_texts(history, lock, spec), salt)
     else:
-        _salt(records)  # Nobody should rate a packet that cannot be unblinded.
         packet = read_json(stored, paths.name(stored), MAX_LOCK_BYTES)
     copies = {
         output_path(paths.root, folder / "packet.json"): pretty(packet),
@@ -67,11 +74,12 @@ def blind(paths: StudyPaths, measurement: str, folder: Path) -> dict[str, Any]:
     }
 
 
-def unblind(records: Records, file: Path) -> tuple[dict[str, list[Any]], str]:
-    """A file's ratings in the planned order, and the salt. No refusal gives the key away."""
+def unblind(records: Records, file: Path) -> tuple[dict[str, list[Any]], str | None]:
+    """A file's ratings in the planned order, and the salt if it is still here. No refusal gives
+    the key away."""
     table, salt = records.table, _salt(records)
     sets, passes = table.axes
-    ids = opaque_ids(salt, len(sets))
+    ids = opaque_ids(salt, len(sets)) if salt else _ids_without_salt(records)
     blinded = table.model_copy(
         update={
             "axes": [Axis(keys={"id": sorted(ids)}), passes],
@@ -105,7 +113,18 @@ def _salt_path(records: Records) -> Path:
     return records.history.paths.scratch / f"{records.measurement}.{records.attempt.number}.salt"
 
 
-def _salt(records: Records) -> str:
+def _ids_without_salt(records: Records) -> list[str]:
+    history, stored = records.history, records.progress.folder / PACKET
+    spec = history.lock.measurement(records.measurement)
+    assert isinstance(spec, Rating)
+    if problems := list(rating_problems(history)):
+        raise Refused(*problems)
+    packet = read_json(stored, history.paths.name(stored), MAX_LOCK_BYTES)
+    return ids_by_text(packet, set_texts(history, history.lock, spec))
+
+
+def _salt(records: Records) -> str | None:
+    """The one that was committed, unless it is lost."""
     paths, path = records.history.paths, _salt_path(records)
     if not isinstance(event := records.progress.files.get(PACKET), Blind):
         raise Refused(
@@ -113,9 +132,4 @@ def _salt(records: Records) -> str:
             f"`lawful blind {paths.study} {records.measurement} FOLDER` first"
         )
     salt = read_text(path, paths.name(path)).strip() if path.is_file() else ""
-    if commitment(salt) != event.commitment:
-        raise Refused(
-            f"{paths.name(path)}: is missing or altered, and only it can unblind the packet. Copy "
-            "it from where `lawful blind` was run, or amend the rating to get a new packet"
-        )
-    return salt
+    return salt if commitment(salt) == event.commitment else None

@@ -2,12 +2,14 @@
 
 import csv
 import re
+import shutil
 from collections import Counter
 
 import pytest
 from studies import edit_json, lawful, read_json, snapshot, write_csv, write_study
 
-from lawful_prereg.audit.rating import PACKET, build_packet, commitment
+from lawful_prereg import Workspace
+from lawful_prereg.audit.rating import PACKET, build_packet, commitment, ids_by_text
 from lawful_prereg.errors import InvalidInput, Refused
 from lawful_prereg.seal.canonical import digest_bytes, pretty
 from lawful_prereg.seal.history import History
@@ -183,16 +185,21 @@ def test_the_order_is_source_then_packet_then_ratings(workspace, tmp_path):
     assert workspace.status("t")["studies"][0]["next"] == "lawful attach t r FILE"
 
 
-def test_a_lost_salt_needs_an_amendment(sealed, folder, tmp_path):
-    salt_file(sealed).unlink()
-    with pytest.raises(Refused, match="missing or altered"):
-        sealed.attach("t", "r", write_csv(tmp_path / "a.csv", answers(folder)))
-    path = sealed.root / "protocols/t.json"
-    edit_json(path, lambda protocol: protocol["measurements"][1].update(instructions="Again."))
-    sealed.amend("t", reason="The salt was lost.")
-    sealed.blind("t", "r", tmp_path / "new")
-    sealed.attach("t", "r", write_csv(tmp_path / "a.csv", answers(tmp_path / "new")))
-    assert lawful(sealed, "audit", "t").exit_code == 0
+def test_a_lost_salt_costs_nothing_but_a_note(sealed, folder, tmp_path):
+    ratings = write_csv(tmp_path / "a.csv", answers(folder))
+    clone = Workspace(shutil.copytree(sealed.root, tmp_path / "clone"))
+    salt_file(clone).unlink()
+    clone.blind("t", "r", tmp_path / "again")
+    for workspace in (sealed, clone):
+        workspace.attach("t", "r", ratings)
+    assert clone.rows("t", "r").equals(sealed.rows("t", "r"))
+    audit = lawful(clone, "audit", "t")
+    assert (audit.exit_code, "without the salt" in audit.output) == (0, True)
+
+
+def test_sets_with_one_text_each_get_their_own_id_without_the_salt():
+    sets = [{"id": name, "text": text} for name, text in zip("pqr", "aba", strict=True)]
+    assert ids_by_text({"passes": [{"sets": sets}]}, ["b", "a", "a"]) == ["q", "p", "r"]
 
 
 def test_amending_the_source_needs_a_new_packet(sealed, folder):

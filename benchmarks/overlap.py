@@ -1,13 +1,15 @@
 """The overlap check of 10,000 against 100,000 prompts, beside a pairwise loop over sets.
 
 The loop is timed on a few prompts against all references and scaled up. Its sets are made before
-its clock starts, whereas the check's time includes splitting the text.
+its clock starts, whereas the check's time includes splitting the text. The last column is the rule
+for repeated prompts, on the same sets.
 """
 
 import numpy as np
 from timing import header, row, seconds
 
 from lawful_prereg.checks.overlap import nearest, words
+from lawful_prereg.checks.repeats import repeats
 
 PROMPTS, REFERENCES, SUBSET = 10_000, 100_000, 20
 rng = np.random.default_rng(0)
@@ -44,10 +46,11 @@ def compare(name: str, texts: list[str]) -> None:
     check = seconds(lambda: ours.extend(nearest(prompts, references)[0]))
     looped = seconds(loop) * PROMPTS / SUBSET
     assert ours[:SUBSET] == theirs
-    row(name, f"{check:.1f} s", f"{looped:.0f} s", f"{looped / check:.0f}x")
+    rule = seconds(lambda: repeats(prompts, references, 0.8))
+    row(name, f"{check:.1f} s", f"{looped:.0f} s", f"{looped / check:.0f}x", f"{rule:.1f} s")
 
 
 if __name__ == "__main__":
-    header("Prompts of 42 words", "Check", f"Set loop (scaled from {SUBSET})", "Ratio")
+    header("Prompts of 42 words", "Check", f"Set loop (scaled from {SUBSET})", "Ratio", "Repeats")
     compare("diverse", phrases(PROMPTS + REFERENCES, 42))
     compare("one template", templated(PROMPTS + REFERENCES))

@@ -6,11 +6,12 @@ from typing import Any
 
 from lawful_prereg.audit.exposure import exposure, unknown_exposure
 from lawful_prereg.audit.findings import Audit
-from lawful_prereg.audit.neighbours import Neighbour, neighbours
+from lawful_prereg.audit.neighbours import Damaged, Neighbour, neighbours
 from lawful_prereg.audit.recordings import inputs_of
 from lawful_prereg.checks.leakage import waive
-from lawful_prereg.endpoints.evidence import exposure_of
+from lawful_prereg.endpoints.evidence import exposure_of, tables_tested
 from lawful_prereg.seal.history import History
+from lawful_prereg.seal.versions import RULES
 from lawful_prereg.spec import ledger
 from lawful_prereg.spec.lock import Finding
 
@@ -53,17 +54,16 @@ def check_exposure(history: History, audit: Audit) -> None:
         audit.related += [other.history for other in others if other.study in related]
         messages = []
         if begun and start:
-            derived = exposure(lock, name, list(_as_cited(start, known, others, audit)))
+            rule = history.locks[start.version - 1].version_of("exposure")
+            derived = exposure(lock, name, list(_as_cited(start, known, others, audit)), rule)
             if {*derived.by} - {*known.by} or {*derived.seen} - {*known.seen}:
                 audit.broken.append(
                     f"{history.paths.name(history.paths.ledger)}: line {begun.seq + 1} leaves out "
                     f"that {', '.join(derived.by)} had run these {inputs}"
                 )
-            later = {entry.digest for entry in history.ledger.entries[begun.seq :]}
-            unordered = exposure(lock, name, [*(_before(o, later) for o in others), *damaged])
             messages += [
                 f"{study} ran these {inputs}, and nothing shows that it did so after this study"
-                for study in sorted({*unordered.by} - {*known.by})
+                for study in _unrecorded(history, name, present, damaged, rule)
             ]
         if known.seen:
             by = ", ".join(known.by)
@@ -72,6 +72,48 @@ def check_exposure(history: History, audit: Audit) -> None:
             findings += [Finding(check="exposure", subject=name, message=m) for m in messages]
     audit.notes += unknown_exposure(lock, damaged)
     audit.findings += waive(findings, lock.protocol.waivers)
+
+
+def unordered_runs(history: History) -> list[str]:
+    """The studies that ran the primaries' test inputs, and neither this ledger nor theirs says
+    which came first. That happens when two branches or workspaces are merged."""
+    lock = history.governing
+    primaries = [endpoint for endpoint in lock.endpoints.items if endpoint.role == "primary"]
+    tested = {name for endpoint in primaries for name in tables_tested(lock, endpoint)}
+    if not tested:
+        return []
+    others, rule = neighbours(history.paths, lock), lock.version_of("exposure")
+    return sorted({study for name in tested for study in _unrecorded(history, name, *others, rule)})
+
+
+def later_exposure(history: History) -> list[Finding]:
+    """The runs that today's rule finds, and that the ledger of an older study does not record."""
+    lock, rule = history.governing, RULES["exposure"]
+    if lock.version_of("exposure") >= rule or lock.protocol.role != "confirmatory":
+        return []
+    others = neighbours(history.paths, lock)
+    message = "ran these or nearly these inputs, and nothing shows that it did so after this study"
+    found = [
+        Finding(check="exposure", subject=name, message=f"{study} {message}")
+        for name, table in lock.tables.items()
+        if table.use == "test"
+        for study in _unrecorded(history, name, *others, rule)
+    ]
+    return [finding for finding in waive(found, lock.protocol.waivers) if not finding.waived]
+
+
+def _unrecorded(
+    history: History, name: str, present: list[Neighbour], damaged: list[Damaged], rule: int
+) -> list[str]:
+    """The studies that may have run a table's inputs first, and that its start does not list."""
+    lock = history.governing
+    begun = history.progress(name, lock).begun
+    if not begun or not isinstance(start := begun.body, ledger.Start):
+        return []
+    later = {entry.digest for entry in history.ledger.entries[begun.seq :]}
+    earlier = [_before(_as_named_by(start, other), later) for other in present]
+    found = exposure(lock, name, [*earlier, *damaged], rule)
+    return sorted({*found.by} - {*start.exposure[name].by})
 
 
 def _as_named_by(start: ledger.Start | None, other: Neighbour) -> Neighbour:

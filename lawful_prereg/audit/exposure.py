@@ -1,4 +1,4 @@
-"""Which prompts a model had already read, worked out from all the ledgers of a workspace.
+"""Which inputs a model had already read, worked out from all the ledgers of a workspace.
 
 Prompts are compared by content, and models by their weights, so no renaming makes a cohort fresh.
 Each `start` cites the heads of the other ledgers, so the order of two studies needs no clock.
@@ -6,14 +6,18 @@ Each `start` cites the heads of the other ledgers, so the order of two studies n
 
 from collections.abc import Sequence
 
-from lawful_prereg.audit.neighbours import Damaged, Neighbour
-from lawful_prereg.audit.recordings import inputs_of, network_of, recordings_of, repeated_recordings
+from lawful_prereg.audit.neighbours import Damaged, Neighbour, subject_of
+from lawful_prereg.audit.questions import same_question
+from lawful_prereg.audit.recordings import inputs_of, recordings_of, repeated_recordings
 from lawful_prereg.checks.leakage import fitting_texts
 from lawful_prereg.checks.overlap import nearest
+from lawful_prereg.checks.repeats import repeats
 from lawful_prereg.spec import ledger
 from lawful_prereg.spec.endpoints import Endpoint
 from lawful_prereg.spec.lock import Lock
 from lawful_prereg.spec.protocol import NEAR_DUPLICATE
+
+Tables = list[tuple[Lock, str]]
 
 
 def unknown_exposure(lock: Lock, damaged: list[Damaged]) -> list[str]:
@@ -27,69 +31,77 @@ def unknown_exposure(lock: Lock, damaged: list[Damaged]) -> list[str]:
 
 
 def exposure(
-    lock: Lock, measurement: str, others: Sequence[Neighbour | Damaged]
+    lock: Lock, measurement: str, others: Sequence[Neighbour | Damaged], rule: int | None = None
 ) -> ledger.Exposure:
-    table = lock.tables[measurement]
-    if network := network_of(lock):
-        return _of_recordings(lock, measurement, network, others)
-    if not table.model or not (ids := table.prompts):
+    """What the others had done with a table's inputs, by the lock's rule or by version `rule`."""
+    rule = rule or lock.version_of("exposure")
+    if (subject := subject_of(lock, measurement, rule)) is None:
         return ledger.Exposure()
-    model, texts = lock.models[table.model], _contents(lock, measurement)
+    seen, by, siblings, earlier = set[str](), [], [], Tables()
+    for other in others:
+        started = list(other.tables(subject, started=True, rule=rule))
+        frozen = other.tables(subject, started=False, rule=rule)
+        tested = [(theirs, name) for theirs, name in frozen if theirs.tables[name].use == "test"]
+        if found := _repeated(lock, measurement, started, rule, fitting=True):
+            seen.update(found)
+            by.append(other.study)
+        is_test = lock.tables[measurement].use == "test"
+        if is_test and _repeated(lock, measurement, tested, rule, fitting=False):
+            siblings.append(other.study)
+        earlier += started
+    suggested = _suggested(lock, measurement, earlier, rule)
+    return ledger.Exposure(seen=sorted(seen), by=by, siblings=siblings, suggested=suggested)
+
+
+def _repeated(lock: Lock, name: str, others: Tables, rule: int, fitting: bool) -> list[str]:
+    """The table's inputs that other tables have. With `fitting`, all that those read counts."""
+    table = lock.tables[name]
+    if table.model:
+        sets = {tuple(theirs.contents(other)) for theirs, other in others}
+        for theirs, other in others if fitting else ():
+            run = theirs.tables[other]
+            sets.update(tuple(fitting_texts(theirs, [recipe])) for recipe in run.directions)
+            sets.add(tuple(run.texts))
+        ids = table.prompts
+        return [ids[place] for place in _repeated_prompts(lock, name, sets, rule)]
+    if table.provenance == "code":
+        return [name] if _call(lock, name) in [_call(*other) for other in others] else []
+    uses = ("search", "test") if fitting else ("test",)
+    return repeated_recordings(recordings_of(lock, name, "test"), others, *uses)
+
+
+def _repeated_prompts(lock: Lock, name: str, sets: set[tuple[str, ...]], rule: int) -> set[int]:
     # A study can make the rule stricter for itself, but not laxer.
     threshold = min(lock.protocol.leakage.near_duplicate, NEAR_DUPLICATE)
-
-    def repeated_in(known: set[str]) -> list[str]:
-        scores = nearest(texts, sorted(known))[0]
-        return [name for name, score in zip(ids, scores, strict=True) if score >= threshold]
-
-    seen, by, siblings, known_endpoints = set[str](), [], [], list[object]()
-    for other in others:
-        read, tested = set[str](), set[str]()
-        for theirs, name in other.tables(model, started=True):
-            run = theirs.tables[name]
-            read.update(_contents(theirs, name), fitting_texts(theirs, run.directions), run.texts)
-            known_endpoints += map(_essence, _endpoints_on(theirs, name))
-        for theirs, name in other.tables(model, started=False):
-            tested.update(_contents(theirs, name) if theirs.tables[name].use == "test" else ())
-        if found := repeated_in(read):
-            seen.update(found)
-            by.append(other.study)
-        if table.use == "test" and (found if tested == read else repeated_in(tested)):
-            siblings.append(other.study)
-    suggested = _suggested(lock, measurement, known_endpoints)
-    return ledger.Exposure(seen=sorted(seen), by=by, siblings=siblings, suggested=suggested)
+    texts = lock.contents(name)
+    if rule == 1:
+        scores = nearest(texts, sorted(set().union(*sets)))[0]
+        return {place for place, score in enumerate(scores) if score >= threshold}
+    return {place for known in sets for place in repeats(texts, known, threshold)}
 
 
-def _of_recordings(
-    lock: Lock, measurement: str, network: str, others: Sequence[Neighbour | Damaged]
-) -> ledger.Exposure:
-    own = recordings_of(lock, measurement, "test")
-    seen, by, siblings, known_endpoints = set[str](), [], [], list[object]()
-    for other in others:
-        started = list(other.tables(network, started=True))
-        if found := repeated_recordings(own, started, "search", "test"):
-            seen.update(found)
-            by.append(other.study)
-        if repeated_recordings(own, other.tables(network, started=False), "test"):
-            siblings.append(other.study)
-        for theirs, name in started:
-            known_endpoints += map(_essence, _endpoints_on(theirs, name))
-    suggested = _suggested(lock, measurement, known_endpoints)
-    return ledger.Exposure(seen=sorted(seen), by=by, siblings=siblings, suggested=suggested)
+def _call(lock: Lock, name: str) -> object:
+    """What a function is given, if it reads neither prompts nor rows."""
+    spec = lock.measurement(name).dump()
+    return spec["function"], spec["arguments"], [axis.keys for axis in lock.tables[name].axes]
 
 
-def _suggested(lock: Lock, measurement: str, known: list[object]) -> list[str]:
-    return sorted(e.id for e in _endpoints_on(lock, measurement) if _essence(e) in known)
+def _suggested(lock: Lock, name: str, earlier: Tables, rule: int) -> list[str]:
+    """The endpoints whose like an earlier study had output for."""
+
+    def essence(endpoint: Endpoint) -> object:
+        if rule == 1:
+            return endpoint.value, endpoint.steps, endpoint.units, endpoint.statistic
+        return endpoint.value
+
+    known = [
+        essence(endpoint)
+        for other in earlier
+        if rule == 1 or same_question(lock, name, *other)
+        for endpoint in _endpoints_on(*other)
+    ]
+    return sorted(e.id for e in _endpoints_on(lock, name) if essence(e) in known)
 
 
 def _endpoints_on(lock: Lock, table: str) -> list[Endpoint]:
     return [e for e in lock.endpoints.items if table in lock.tables_of(e.from_)]
-
-
-def _contents(lock: Lock, measurement: str) -> list[str]:
-    contents = {item.id: item.content for item in lock.prompts}
-    return [contents[name] for name in lock.tables[measurement].prompts]
-
-
-def _essence(endpoint: Endpoint) -> object:
-    return endpoint.value, endpoint.steps, endpoint.units, endpoint.statistic

@@ -20,7 +20,11 @@ class Audit:
     siblings: list[str] = field(default_factory=list)
     related: list[History] = field(default_factory=list)
     """Its siblings, and the studies that had run its prompts."""
+    later_findings: list[Finding] = field(default_factory=list)
+    """What only rules that are newer than the study find. They change no exit code."""
     facts: dict[str, Any] = field(default_factory=dict)
+    in_workspace: dict[str, Any] = field(default_factory=dict)
+    """The keys of the results that the rest of the workspace, or a published head, overrides."""
     results: dict[str, Any] = field(default_factory=dict)
     """As rebuilt from the records, if those are sealed."""
 
@@ -33,13 +37,18 @@ class Audit:
         return Leakage.exit_code if any(not f.waived for f in self.findings) else 0
 
     def dump(self) -> dict[str, Any]:
-        return {
-            "study": self.study,
-            "exit_code": self.exit_code,
-            "broken": list(dict.fromkeys(self.broken)),
-            "unreadable": self.unreadable,
-            "findings": [finding.dump() for finding in self.findings],
-            "notes": list(dict.fromkeys(self.notes)),
-            "siblings": sorted({*self.siblings}),
-            "level": "self-attested",
-        } | self.facts
+        return (
+            {
+                "study": self.study,
+                "exit_code": self.exit_code,
+                "broken": list(dict.fromkeys(self.broken)),
+                "unreadable": self.unreadable,
+                "findings": [finding.dump() for finding in self.findings],
+                "later_findings": [finding.dump() for finding in self.later_findings],
+                "notes": list(dict.fromkeys(self.notes)),
+                "siblings": sorted({*self.siblings}),
+                "level": "self-attested",
+            }
+            | self.facts
+            | self.in_workspace
+        )

@@ -12,11 +12,12 @@ from lawful_prereg.errors import LawfulError
 from lawful_prereg.seal.history import History, read_unverified_lock
 from lawful_prereg.seal.layout import StudyPaths, files_under, frozen_studies
 from lawful_prereg.seal.ledger import study_named_in
+from lawful_prereg.seal.versions import RULES
 from lawful_prereg.spec import ledger
-from lawful_prereg.spec.lock import Lock, PinnedModel
+from lawful_prereg.spec.lock import Lock, PinnedModel, same_tensors
 
 Model = PinnedModel | str
-"""A language model, or the digest of a PyTorch network's weights."""
+"""A language model, or the digest of a PyTorch network's weights or of a study's own code."""
 
 
 @dataclass(frozen=True)
@@ -31,13 +32,13 @@ class Neighbour:
     def head(self) -> str:
         return self.history.ledger.entries[self.length - 1].digest
 
-    def tables(self, model: Model, started: bool) -> Iterator[tuple[Lock, str]]:
+    def tables(self, model: Model, started: bool, rule: int) -> Iterator[tuple[Lock, str]]:
         """Its measurements on a model: those that were started, or all that were frozen."""
         for entry in self.history.ledger.entries[: self.length]:
             if isinstance(entry.body, ledger.Start if started else ledger.Locking):
                 lock = self.history.locks[entry.body.version - 1]
                 names = getattr(entry.body, "exposure", lock.tables)
-                yield from ((lock, name) for name in names if _runs_on(lock, name, model))
+                yield from ((lock, name) for name in names if _runs_on(lock, name, model, rule))
 
 
 @dataclass(frozen=True)
@@ -49,31 +50,45 @@ class Damaged:
     """Those that can be read."""
     problems: list[str]
 
-    def tables(self, model: Model, started: bool) -> Iterator[tuple[Lock, str]]:
+    def tables(self, model: Model, started: bool, rule: int) -> Iterator[tuple[Lock, str]]:
         """Its measurements on a model. Any of them may have been started."""
         for lock in self.locks:
-            yield from ((lock, name) for name in lock.tables if _runs_on(lock, name, model))
+            yield from ((lock, name) for name in lock.tables if _runs_on(lock, name, model, rule))
 
 
-def same_model(one: PinnedModel, other: PinnedModel) -> bool:
+def subject_of(lock: Lock, table: str, rule: int) -> Model | None:
+    """What a table's rows tell about, under a version of the exposure rule."""
+    if model := lock.tables[table].model:
+        return lock.models[model]
+    if lock.tables[table].provenance == "code" and rule > 1:
+        spec = lock.measurement(table)
+        return lock.files.get(spec.file) if spec.kind == "python" and not spec.reads else None
+    return network_of(lock) if lock.tables[table].provenance == "computed" else None
+
+
+def same_model(one: PinnedModel, other: PinnedModel, rule: int) -> bool:
     from_hub = one.commit is not None and other.commit is not None
-    return one.weights == other.weights or (from_hub and one.id.lower() == other.id.lower())
+    if one.weights == other.weights or (from_hub and one.id.lower() == other.id.lower()):
+        return True
+    copied = one.weights in other.copies or other.weights in one.copies
+    return rule > 1 and (copied or same_tensors(one.fingerprint, other.fingerprint))
 
 
-def _runs_on(lock: Lock, table: str, model: Model) -> bool:
-    if isinstance(model, str):
-        return network_of(lock) == model
-    key = lock.tables[table].model
-    return key is not None and same_model(lock.models[key], model)
+def _runs_on(lock: Lock, table: str, model: Model, rule: int) -> bool:
+    subject = subject_of(lock, table, rule)
+    if isinstance(subject, PinnedModel) and isinstance(model, PinnedModel):
+        return same_model(subject, model, rule)
+    return subject == model
 
 
 def neighbours(paths: StudyPaths, lock: Lock) -> tuple[list[Neighbour], list[Damaged]]:
     """The other frozen studies on this lock's models, and the damaged ones that may be on them."""
-    network = network_of(lock)
-    models: list[Model] = [network] if network else [*lock.models.values()]
+    rule = RULES["exposure"]  # It knows the most models to be the same.
+    subjects = (subject_of(lock, name, rule) for name in lock.tables)
+    models = list({id(subject): subject for subject in subjects if subject}.values())
 
     def on_a_model(other: Neighbour | Damaged) -> bool:
-        return any(any(other.tables(model, started=False)) for model in models)
+        return any(any(other.tables(model, started=False, rule=rule)) for model in models)
 
     found: list[Neighbour] = []
     damaged: list[Damaged] = []

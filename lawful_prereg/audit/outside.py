@@ -8,6 +8,7 @@ from lawful_prereg.audit.findings import Audit
 from lawful_prereg.seal import proofs
 from lawful_prereg.seal.history import History
 from lawful_prereg.spec import ledger
+from lawful_prereg.spec.lock import Finding
 
 LEVELS = ("self-attested", "signed", "timestamped")
 CLOCK_SLACK = timedelta(minutes=10)
@@ -22,6 +23,7 @@ class Trust:
 
 
 def check_head(history: History, head: str, audit: Audit) -> None:
+    """A published head must be in the ledger, and vouch for the lock that gives the verdict."""
     entries = history.ledger.entries
     if (entry := history.ledger.find(head)) is None:
         audit.broken.append(
@@ -32,6 +34,26 @@ def check_head(history: History, head: str, audit: Audit) -> None:
         audit.notes.append(
             f"the given head is in the ledger, and after it come: {', '.join(later)}"
         )
+        if entry.seq < _governing_entry(history).seq:
+            _find_late_lock(history, audit)
+
+
+def _governing_entry(history: History) -> ledger.Entry:
+    locking = [e for e in history.ledger.entries if isinstance(e.body, ledger.Locking)]
+    return locking[history.governing.version - 1]
+
+
+def _find_late_lock(history: History, audit: Audit) -> None:
+    """No waiver covers this finding, since the amendment could bring its own."""
+    version = history.governing.version
+    message = (
+        f"the verdict is that of version {version}, which is later than the given head, so a run "
+        "before it may have been discarded. Ask for a head that was published after the amendment "
+        f"and before its run; `lawful diff {audit.study} --version {version}` shows what it changed"
+    )
+    finding = Finding(check="amended_after_head", subject=audit.study, message=message)
+    is_old = all(lock.version_of("evidence") == 1 for lock in history.locks)
+    (audit.later_findings if is_old else audit.findings).append(finding)
 
 
 def check_proofs(history: History, trust: Trust, audit: Audit) -> None:
@@ -40,11 +62,7 @@ def check_proofs(history: History, trust: Trust, audit: Audit) -> None:
     entries, checked = history.ledger.entries, []
     begun = (e.seq for e in entries if isinstance(e.body, ledger.Start | ledger.Attach))
     first_start = next(begun, len(entries))
-    locked = next(
-        e.seq
-        for e in entries
-        if isinstance(e.body, ledger.Locking) and e.body.version == history.governing.version
-    )
+    locked = _governing_entry(history).seq
     levels = {"freeze": 0, "records": 0}
     for entry in entries:
         if not isinstance(proof := entry.body, ledger.Proof):

@@ -15,7 +15,7 @@ def network_of(lock: Lock) -> str | None:
 
 def inputs_of(lock: Lock) -> str:
     """What the study's model reads, for a message."""
-    return "recordings" if network_of(lock) else "prompts"
+    return "recordings" if network_of(lock) else "prompts" if lock.models else "inputs"
 
 
 def recordings_of(lock: Lock, measurement: str, *uses: str) -> dict[str, str]:

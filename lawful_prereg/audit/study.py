@@ -4,10 +4,10 @@ from lawful_prereg.audit.chronology import check_exposure, timeline
 from lawful_prereg.audit.consistency import inconsistencies
 from lawful_prereg.audit.findings import Audit
 from lawful_prereg.audit.outside import Trust, check_head, check_proofs
-from lawful_prereg.audit.rating import rating_problems
+from lawful_prereg.audit.rating import rating_notes, rating_problems
+from lawful_prereg.audit.standing import all_later_findings, in_workspace
 from lawful_prereg.audit.trace import trace
-from lawful_prereg.checks.judgement import later_findings
-from lawful_prereg.checks.leakage import inspect_leakage
+from lawful_prereg.checks.leakage import inspect_leakage, undeclared_origins
 from lawful_prereg.endpoints.analysis import build_results, headline, selection_outcome
 from lawful_prereg.endpoints.comparison import compare_analysis
 from lawful_prereg.endpoints.outputs import RESULTS, stored_analysis, unchecked_report
@@ -61,13 +61,16 @@ class Auditor:
             self._follow(history, link, audit)
         if audit.broken:
             return
-        audit.notes += [*lock.notes, *unchecked_report(paths)]
+        audit.notes += [*lock.notes, *unchecked_report(paths), *rating_notes(history)]
         if absent := [path for path in history.withheld() if not path.exists()]:
             audit.notes.append(f"{len(absent)} files of its lens are withheld, as the lock allows")
         leakage, audit.facts["overlap"] = inspect_leakage(lock, paths.root)
         recorded = {finding.check for finding in leakage}
         audit.findings += [f for f in lock.findings if f.check not in recorded] + leakage
-        audit.facts["later_findings"] = [f.dump() for f in later_findings(lock, paths.root)]
+        audit.later_findings += all_later_findings(history)
+        if lock.undeclared != undeclared_origins(lock, paths.root):
+            name = paths.name(paths.lock(lock.version))
+            audit.broken.append(f"{name}: misstates which directions are of undeclared origin")
         check_exposure(history, audit)
         check_proofs(history, self.trust, audit)
         if not history.unsealed():
@@ -81,6 +84,11 @@ class Auditor:
         elif not history.unsealed(lock):  # An amendment that is never run hides no verdict.
             results = headline(history)
             audit.facts |= {name: results[name] for name in _SHOWN}
+        if "verdict" in audit.facts:
+            audit.in_workspace = in_workspace(history, audit.facts)
+            if any(finding.check == "amended_after_head" for finding in audit.findings):
+                evidence = f"{audit.dump()['evidence']}, unless a run was discarded"
+                audit.in_workspace |= {"confirmatory": False, "evidence": evidence}
 
     @staticmethod
     def _compare_draft(history: History, audit: Audit) -> None:

@@ -6,15 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from lawful_prereg.checks.overlap import nearest
+from lawful_prereg.checks.repeats import repeats
 from lawful_prereg.checks.terms import contains_term
 from lawful_prereg.errors import show
 from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import StudyPaths
+from lawful_prereg.seal.versions import RULES
 from lawful_prereg.spec.checks import LeakageCheck
-from lawful_prereg.spec.directions import Direction, SealedDirection
+from lawful_prereg.spec.directions import Direction, FileDirection, SealedDirection
 from lawful_prereg.spec.lock import Finding, Lock, Table, unpack
 from lawful_prereg.spec.prompts import Item
-from lawful_prereg.spec.protocol import Waiver
+from lawful_prereg.spec.protocol import NEAR_DUPLICATE, Waiver
+from lawful_prereg.stats.arrays import Floats, Ints
 
 Found = Iterator[tuple[LeakageCheck, str]]
 Origins = dict[str, tuple[Lock, Direction]]
@@ -50,15 +53,39 @@ def inspect_leakage(
                     {"measurement": name, "against": source}
                     | {"mean": float(scores.mean()), "maximum": float(scores.max())}
                 )
-                if count := int((scores >= lock.protocol.leakage.near_duplicate).sum()):
-                    worst = int(scores.argmax())
+                if pairs := _near_duplicates(lock, prompts, texts, scores, closest):
+                    worst = max(pairs, key=scores.__getitem__)
                     message = (
-                        f"{count} test prompts repeat {source}, such as {show(prompts[worst].id)} "
-                        f"and {show(texts[closest[worst]])} (Jaccard {scores[worst]:.3g})"
+                        f"{len(pairs)} test prompts repeat {source}, such as "
+                        f"{show(prompts[worst].id)} and {show(texts[pairs[worst]])}"
                     )
+                    if lock.version_of("leakage") == 1:
+                        message += f" (Jaccard {scores[worst]:.3g})"
                     found.append(("near_duplicate", message))
         findings += [Finding(check=check, subject=name, message=text) for check, text in found]
     return waive(findings, lock.protocol.waivers), overlaps
+
+
+def later_leakage(lock: Lock, root: Path) -> list[Finding]:
+    """What only today's checks find in a confirmatory study that was frozen before them."""
+    if lock.version_of("leakage") >= RULES["leakage"] or lock.protocol.role != "confirmatory":
+        return []
+    today = lock.model_copy(update={"methods": lock.methods | {"leakage": RULES["leakage"]}})
+    known = {(finding.check, finding.subject) for finding in lock.findings}
+    found = inspect_leakage(today, root)[0]
+    return [f for f in found if not f.waived and (f.check, f.subject) not in known]
+
+
+def undeclared_origins(lock: Lock, root: Path | None) -> list[str]:
+    """The directions that first came from a file, which did not say what they were fitted on."""
+    if lock.version_of("evidence") == 1:
+        return []
+    origins = {recipe.id: origin_of(lock, recipe, root)[1] for recipe in lock.directions}
+    return sorted(
+        name
+        for name, origin in origins.items()
+        if isinstance(origin, FileDirection) and not origin.declares_origin
+    )
 
 
 def fitting_texts(lock: Lock, recipes: Iterable[str]) -> list[str]:
@@ -100,6 +127,19 @@ def _references(lock: Lock, items: dict[str, Item], origins: Origins) -> dict[st
         if lock.protocol.cohorts[name].use != "test":
             references[f"the cohort {name}"] = [items[prompt].content for prompt in ids]
     return {source: texts for source, texts in references.items() if texts}
+
+
+def _near_duplicates(
+    lock: Lock, prompts: list[Item], texts: list[str], overlaps: Floats, closest: Ints
+) -> dict[int, int]:
+    """The place of each prompt that repeats one of the texts, to the place of that text."""
+    threshold = lock.protocol.leakage.near_duplicate
+    if lock.version_of("leakage") == 1:
+        return {i: int(closest[i]) for i in range(len(prompts)) if overlaps[i] >= threshold}
+    found = repeats([item.content for item in prompts], texts, threshold)
+    if threshold > NEAR_DUPLICATE:  # The protocol allows what overlaps less, added words included.
+        return {i: j for i, j in found.items() if overlaps[i] >= threshold}
+    return found
 
 
 def _tracked_terms(lock: Lock, table: Table, prompts: list[Item]) -> Found:

@@ -15,6 +15,7 @@ import numpy as np
 
 from lawful_prereg.stats.arrays import Floats, Ints, dense
 
+GRAM = 5
 _WORD = re.compile(r"[^\W_]+")
 _INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u2060\ufeff]")
 _ROWS, _COLUMNS = 512, 8192
@@ -43,7 +44,7 @@ def nearest(prompts: Sequence[str], references: Sequence[str]) -> tuple[Floats, 
         found = words(text)
         spelt.append("".join(found) or "".join(text.split()))
         coded.append(np.fromiter(map(numbering.__getitem__, found), np.int64, len(found)))
-    grams = _incidence(coded)
+    grams = incidence(coded)
     _largest(grams[: len(prompts)], grams[len(prompts) :], best, which)
     same = {letters: place for place, letters in enumerate(spelt[len(prompts) :])}
     for row, letters in enumerate(spelt[: len(prompts)]):
@@ -52,12 +53,12 @@ def nearest(prompts: Sequence[str], references: Sequence[str]) -> tuple[Floats, 
     return best, which
 
 
-def _incidence(texts: list[Ints]) -> Any:
+def incidence(texts: list[Ints]) -> Any:
     """[texts, distinct grams], with 1 where a text has a gram."""
     from scipy import sparse
 
     owner, one = np.repeat(np.arange(len(texts)), [len(t) for t in texts]), np.concatenate(texts)
-    if len(one) < 5:
+    if len(one) < GRAM:
         return sparse.csr_array((len(texts), 1), dtype=np.float32)
     two = dense(one[:-1] * len(one) + one[1:])
     four = dense(two[:-2] * len(one) + two[2:])

@@ -1,6 +1,7 @@
 """The commands that take a study from a draft to sealed records."""
 
 import json
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from lawful_prereg.cli.base import (
     device_option,
     folder,
     progress_bars,
+    say,
     study_argument,
     workspace,
 )
@@ -81,12 +83,22 @@ def freeze(study: str) -> Json:
     return workspace().freeze(study)
 
 
+def _agrees(outlook: list[str]) -> bool:
+    """Ask, if there is somebody to ask."""
+    if not sys.stdin.isatty():
+        return False
+    for line in outlook:
+        say(line, err=True)
+    return click.confirm("Amend all the same?", err=True)
+
+
 @command(show_plan.amended)
 @study_argument()
 @click.option("--reason", required=True, help="Why. It is shown with the results.")
-def amend(study: str, reason: str) -> Json:
+@click.option("--yes", is_flag=True, help="Even if it voids the verdict or weakens its label.")
+def amend(study: str, reason: str, yes: bool) -> Json:
     """Freeze the edited draft as the next version."""
-    return workspace().amend(study, reason)
+    return workspace().amend(study, reason, yes=yes or _agrees)
 
 
 @command(show_plan.ran)

@@ -61,8 +61,7 @@ def amended(done: Json) -> Iterator[str]:
     yield from done["changes"]
     yield from findings(done["findings"])
     yield f"Froze version {done['version']} of {done['study']} ({done['existing']})."
-    if done["post_hoc"]:
-        yield "Output exists, so these changes are post hoc and the verdict does not follow them."
+    yield from done["outlook"]
     if done["to_run"]:
         yield f"Still to be measured: {', '.join(done['to_run'])}"
     yield _head(done)

@@ -11,7 +11,12 @@ from lawful_prereg.endpoints.answers_in_play import answers_in_play
 from lawful_prereg.endpoints.context import Context
 from lawful_prereg.endpoints.derived import read_rows, summaries
 from lawful_prereg.endpoints.evaluate import select
-from lawful_prereg.endpoints.evidence import evidence_of, exposure_of, is_confirmatory, weakest
+from lawful_prereg.endpoints.evidence import (
+    evidence_of,
+    exposure_of,
+    is_confirmatory,
+    study_evidence,
+)
 from lawful_prereg.endpoints.verdicts import judge
 from lawful_prereg.errors import InvalidInput, Refused, hint
 from lawful_prereg.seal.history import History
@@ -123,11 +128,7 @@ def _labelled(history: History, lock: Lock, post_hoc: bool) -> Json:
     for name, label in labels.items():
         result = judged["endpoints"][name]
         judged["endpoints"][name] = {"verdict": result["verdict"], "evidence": str(label)} | result
-    deciding = [e.id for e in lock.endpoints.items if e.role in ("primary", "validity")]
-    overall = [labels[name] for name in deciding or labels] or [
-        evidence_of(history, lock, None, post_hoc)
-    ]
-    return judged | {"evidence": str(weakest(overall))}
+    return judged | {"evidence": str(study_evidence(history, lock, post_hoc))}
 
 
 def _definitions(lock: Lock) -> dict[str, object]:

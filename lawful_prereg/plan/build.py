@@ -5,7 +5,7 @@ from typing import Any
 
 from lawful_prereg.checks.design import aliasing_notes
 from lawful_prereg.checks.judgement import judge_design
-from lawful_prereg.checks.leakage import inspect_leakage, waive
+from lawful_prereg.checks.leakage import inspect_leakage, undeclared_origins, waive
 from lawful_prereg.checks.rehearsal import rehearse
 from lawful_prereg.checks.sharing import sharing_problems
 from lawful_prereg.errors import InvalidInput, Leakage, Problems
@@ -72,7 +72,13 @@ def build_plan(paths: StudyPaths, history: History | None = None) -> Plan:
     if blocking:
         raise Leakage(*blocking)
     notes = sorted({note for table in tables.values() for note in aliasing_notes(table)})
-    settled = {"findings": design + leakage, "rehearsal": simulated}
+    undeclared = undeclared_origins(lock, paths.root)
+    notes += [
+        f"the direction {name} comes from a file and does not say what it was fitted on, so the "
+        "evidence label will say that its origin is undeclared; give it fit_prompts or a cohort"
+        for name in undeclared
+    ]
+    settled = {"findings": design + leakage, "rehearsal": simulated, "undeclared": undeclared}
     lock = lock.model_copy(update=settled | {"attempts": attempts_of(lock, locks)})
     reports = {
         name: report | simulated.endpoints.get(name, Rehearsed()).dump()

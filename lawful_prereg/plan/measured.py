@@ -193,6 +193,7 @@ def _pin_model(planner: Planner, name: str, previous: Lock | None) -> PinnedMode
             revision = previous.models[name].commit  # An amendment follows no moving branch.
     try:
         folder, commit = find_model(paths, name, spec.id, revision)
+        from lawful_prereg.plan.fingerprint import earlier_copies, fingerprint
         from lawful_prereg.plan.inspect_model import inspect_model
 
         fields, encoder = inspect_model(spec, folder, planner.flag)
@@ -207,14 +208,16 @@ def _pin_model(planner: Planner, name: str, previous: Lock | None) -> PinnedMode
         )
         for p in planner.prompts
     }
-    return PinnedModel(
+    pinned = PinnedModel(
         id=spec.id,
         commit=commit,
         files=files,
+        fingerprint=fingerprint(folder / n for n in files if n.endswith(".safetensors")),
         prompts=prompts,
         terms={term: encoder.term([term, *planner.synonyms.get(term, [])]) for term in terms},
         **{key: value for key, value in fields.items() if key in PinnedModel.model_fields},
     )
+    return pinned.model_copy(update={"copies": earlier_copies(paths, pinned)})
 
 
 def _same_inputs(draft: Draft, lock: Lock) -> bool:

@@ -92,6 +92,8 @@ def _resolve(planner: "Planner", recipe: Direction, layers: list[int], site: str
                 raise InvalidInput(f"nothing of this width is orthogonal to {avoided} directions")
             return {}
         case directions.FileDirection():
+            if recipe.cohort:
+                _fitting(planner, recipe.cohort)
             return _tensor(planner, recipe.path, recipe.tensor, recipe.row, layers)
         case directions.SealedDirection():
             path = planner.earlier.arrays(recipe.study, recipe.measurement)

@@ -80,8 +80,9 @@ def _design(lock: Lock) -> Iterator[str]:
         yield f"{len(lock.prompts):,} prompts, all in the lock as text and token ids. The first:"
         yield _bullets([show(item.content, 500) for item in lock.prompts[:_EXAMPLES]])
         rules = lock.protocol.leakage
+        measure = "word-5-gram Jaccard" if lock.version_of("leakage") == 1 else "likeness"
         yield (
-            f"Test prompts are near-duplicates at a word-5-gram Jaccard of {rules.near_duplicate:g}"
+            f"Test prompts are near-duplicates at a {measure} of {rules.near_duplicate:g}"
             f" with a fitting prompt or one of the {len(lock.development):,} development prompts. "
             f"The fewest test prompts allowed: {rules.min_items:,}."
         )

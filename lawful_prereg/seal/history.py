@@ -9,6 +9,7 @@ The order that a ledger must keep:
 4. No file or chunk is committed twice, a seal follows all of the chunks, and nothing follows it.
 """
 
+import copy
 import functools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from lawful_prereg.errors import InvalidInput, Refused, Unreadable, hint, show
+from lawful_prereg.seal import repairs
 from lawful_prereg.seal.canonical import (
     MAX_DEPTH,
     MAX_LOCK_BYTES,
@@ -56,12 +58,16 @@ class Progress:
     folder: Path
     withheld: bool
     begun: events.Entry | None = None
-    """Its first `start`, or its `attach`."""
+    """Its `attach`, or its first `start` since the design was last free to change."""
     environments: list[events.Environment] = field(default_factory=list)
     """Those in which its parts were written, in order."""
     files: dict[str, events.Stored] = field(default_factory=dict)
     chunks: dict[int, events.Stored] = field(default_factory=dict)
     sealed: bool = False
+
+    @property
+    def has_output(self) -> bool:
+        return bool(self.chunks) or any(name.startswith(TRACE) for name in self.files)
 
 
 class History:
@@ -75,6 +81,8 @@ class History:
         self.digests: list[str] = []
         self.existed: list[State] = []
         """At each amendment."""
+        self.informed: set[str] = set()
+        """The tables that a repair measured again, after output that bears on them."""
         self._attempts: dict[tuple[str, int], Progress] = {}
         self._first_output: Lock | None = None
         self._environment: events.Environment = {}
@@ -109,7 +117,7 @@ class History:
 
     @property
     def governing(self) -> Lock:
-        """The last lock made before any output. The study's verdict is this one's."""
+        """The last lock made before any output, or its repair. The verdict is this one's."""
         return self._first_output or self.lock
 
     @property
@@ -121,6 +129,21 @@ class History:
         entry = self.ledger.append(event)
         self._apply(entry)
         return entry
+
+    def next_start_begins(self, measurement: str) -> bool:
+        """Whether a start now would set a table's exposure. A start that stored nothing gives way
+        after an amendment, whose author may have seen other studies' output in between."""
+        if not (begun := self.progress(measurement).begun):
+            return True
+        amended = isinstance(begun.body, events.Start) and begun.body.version < self.lock.version
+        return amended and not self.has_output and self.lock.version_of("exposure") > 1
+
+    def amended(self, lock: Lock) -> "History":
+        """This history as it would be with one more lock. Nothing is written."""
+        then = copy.copy(self)
+        then.locks, then._attempts = list(self.locks), dict(self._attempts)
+        then._enact(lock)
+        return then
 
     def committed(self) -> dict[Path, str]:
         """Every file of records or proofs, with its digest."""
@@ -219,7 +242,8 @@ class History:
                 require(body.exposure.keys() <= self.lock.tables.keys(), "starts an unknown table")
                 self._environment = body.environment
                 for name in body.exposure:
-                    self.progress(name).begun = self.progress(name).begun or entry
+                    if self.next_start_begins(name):
+                        self.progress(name).begun = entry
             case (
                 events.Part() | events.Blind() | events.Attach() | events.Seal() | events.Recheck()
             ):
@@ -270,8 +294,17 @@ class History:
         parent = self.digests[-1] if self.digests else None
         if (lock.study, lock.version, lock.parent) != (self.paths.study, event.version, parent):
             raise Refused(f"{name}: is not version {event.version} of this study; {RESTORE}")
-        self.locks.append(lock)
         self.digests.append(event.lock)
+        self._enact(lock)
+
+    def _enact(self, lock: Lock) -> None:
+        before = self._first_output
+        if before and before is self.lock and repairs.is_repair(before, lock, self.unsealed()):
+            with_output = {name for (name, _), each in self._attempts.items() if each.has_output}
+            with_output &= before.tables.keys()
+            self.informed = self.informed | repairs.informed(before, lock, with_output)
+            self._first_output = lock
+        self.locks.append(lock)
         for measurement, attempt in lock.attempts.items():
             folder = self.paths.attempt(measurement, attempt.number)
             withheld = lock.tables[measurement].withheld

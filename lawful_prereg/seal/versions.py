@@ -11,7 +11,7 @@ from lawful_prereg.spec.base import DEFAULTS
 from lawful_prereg.spec.lock import Lock
 from lawful_prereg.stats import METHODS
 
-RULES = {"defaults": DEFAULTS, "design": 2, "leakage": 1, "exposure": 1, "evidence": 1}
+RULES = {"defaults": DEFAULTS, "design": 2, "leakage": 2, "exposure": 2, "evidence": 2}
 
 
 def current_versions() -> dict[str, int]:

@@ -126,6 +126,22 @@ class FileDirection(_Scalable):
     row: Row | None = None
     """Needed for a matrix: a row's number; or `layer`, if row n belongs to layer n; or `layer+1`,
     if the embedding's row comes first."""
+    fit_prompts: list[Text] | None = None
+    """The prompts that it was fitted or chosen on, which test prompts must not repeat. An empty
+    list says that there were none, as for a row of the weights."""
+    cohort: Name | None = None
+    """A cohort with `"use": "fit"`, in place of `fit_prompts`. With neither, the evidence label
+    says that the direction's origin is undeclared."""
+
+    @property
+    def declares_origin(self) -> bool:
+        return self.fit_prompts is not None or self.cohort is not None
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if self.fit_prompts is not None and self.cohort:
+            raise ValueError("give fit_prompts or cohort, not both")
+        return self
 
 
 class SealedDirection(_Scalable):

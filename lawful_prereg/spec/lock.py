@@ -11,7 +11,7 @@ from pydantic import Field
 from lawful_prereg.spec.base import Digest, Name, Scalar, Spec
 from lawful_prereg.spec.checks import Check
 from lawful_prereg.spec.directions import Direction
-from lawful_prereg.spec.endpoints import EndpointSet
+from lawful_prereg.spec.endpoints import Endpoint, EndpointSet
 from lawful_prereg.spec.measurements import ColumnType, Measurement
 from lawful_prereg.spec.prompts import Item
 from lawful_prereg.spec.protocol import Attention, Dtype, Protocol, Use
@@ -30,6 +30,13 @@ def pack(ids: list[int]) -> TokenIds:
 
 def unpack(ids: TokenIds) -> tuple[int, ...]:
     return tuple(map(int, ids.split()))
+
+
+def same_tensors(one: str, other: str) -> bool:
+    """Whether two fingerprints are of one model. Saving it again may drop or add a few tensors,
+    such as constants and tied copies, but changes none."""
+    fewer, more = sorted(({*one.split()}, {*other.split()}), key=len)
+    return bool(fewer) and fewer <= more and len(fewer) >= 0.8 * len(more)
 
 
 class Source(Spec):
@@ -69,10 +76,14 @@ class PinnedModel(Spec):
     prompts: dict[str, Encoding]
     terms: dict[str, list[int]] = {}
     """Each tracked term's single-token spellings, its synonyms' among them."""
+    fingerprint: str = ""
+    """A short hash of each tensor, by which the same weights are known in other files."""
+    copies: list[list[Digest]] = []
+    """The `weights` under which the workspace's locks with no fingerprint hold this model."""
 
     @property
     def weights(self) -> list[str]:
-        """What makes two models the same model, whatever their names."""
+        """The digests of the files that hold the weights."""
         return sorted(f.digest for name, f in self.files.items() if name.endswith(".safetensors"))
 
 
@@ -206,7 +217,7 @@ class Link(Spec):
 
 
 class Finding(Spec):
-    check: Check
+    check: Check | Literal["amended_after_head"]
     subject: str
     message: str
     waived: str | None = None
@@ -232,6 +243,8 @@ class Lock(Spec):
     rehearsal: NullRehearsal | None = None
     layers: dict[str, list[int]]
     directions: list[Direction]
+    undeclared: list[Name] = []
+    """The directions that come from a file, and do not say what they were fitted on."""
     prompts: list[Item]
     development: list[str]
     """The text of the prompts in `protocol.leakage.development`."""
@@ -271,6 +284,31 @@ class Lock(Spec):
     def tables_of(self, *measurements: str) -> list[str]:
         """The stored tables: one for each measurement, or for each of several models."""
         return sorted(n for n, table in self.tables.items() if (table.part_of or n) in measurements)
+
+    def contents(self, table: str) -> list[str]:
+        """The text of each of a table's prompts."""
+        contents = {item.id: item.content for item in self.prompts}
+        return [contents[name] for name in self.tables[table].prompts]
+
+    def with_sources(self, tables: list[str]) -> list[str]:
+        """Some tables, then those that they were made from."""
+        names = list(tables)
+        for name in names:  # The list grows.
+            spec = self.measurement(name)
+            rated = sorted(spec.sets.measurements()) if spec.kind == "rating" else []
+            for source in (*self.tables[name].reads, *rated):
+                names += [each for each in self.tables_of(source) or [source] if each not in names]
+        return names
+
+    def tables_behind(self, endpoint: Endpoint | None) -> list[str]:
+        """The tables that an endpoint reads (or else all), then those that these were made from."""
+        read = self.tables_of(*endpoint.measurements()) if endpoint else list(self.tables)
+        return self.with_sources(read)
+
+    @property
+    def deciding(self) -> list[Endpoint]:
+        """The endpoints on which the verdict rests."""
+        return [e for e in self.endpoints.items if e.role in ("primary", "validity")]
 
     @cached_property
     def readable(self) -> dict[str, Table]:

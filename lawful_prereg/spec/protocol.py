@@ -91,7 +91,7 @@ class Waiver(Spec):
 
 class LeakageRules(Spec):
     near_duplicate: float = Field(default=NEAR_DUPLICATE, gt=0, le=1)
-    """Prompts whose word-5-gram Jaccard reaches this are near-duplicates."""
+    """How alike two prompts with the same varying part must be, to be near-duplicates."""
     development: Paths = []
     """Prompts manifests that were used to develop the study. Test prompts must differ from them."""
     min_items: int = Field(default=1, ge=1)

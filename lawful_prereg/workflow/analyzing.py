@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lawful_prereg.checks.judgement import later_findings
+from lawful_prereg.audit.standing import all_later_findings, in_workspace
 from lawful_prereg.endpoints.analysis import build_results, require_intact
 from lawful_prereg.endpoints.comparison import compare_analysis
 from lawful_prereg.endpoints.outputs import analysis_files, replace_analysis, stored_analysis
@@ -16,15 +16,16 @@ def analyze(paths: StudyPaths, check: bool) -> dict[str, Any]:
     history = History(paths)
     require_intact(history)
     results = build_results(history)
-    dumped = [finding.dump() for finding in later_findings(history.governing, paths.root)]
-    later = {"later_findings": dumped} if dumped else {}  # They are shown, and never stored.
+    shown = results | in_workspace(history, results)
+    if later := all_later_findings(history):
+        shown["later_findings"] = [finding.dump() for finding in later]
     if check:
         if not stored_analysis(paths):
             raise InvalidInput(f"no analysis of {paths.study} is stored, so none can be compared")
         if found := list(compare_analysis(paths, results)):
             raise Refused(*found)
-        return results | later
+        return shown
     files = analysis_files(results)
     with exclusive(paths):
         replace_analysis(history, files)
-    return results | later
+    return shown

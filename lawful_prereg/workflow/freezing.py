@@ -1,5 +1,7 @@
 """`check`, `freeze`, `amend` and `diff`."""
 
+from collections.abc import Callable
+
 from lawful_prereg.audit.exposure import exposure, unknown_exposure
 from lawful_prereg.audit.neighbours import neighbours
 from lawful_prereg.audit.recordings import inputs_of
@@ -14,6 +16,7 @@ from lawful_prereg.seal.writer import commit_amendment, commit_freeze, writing
 from lawful_prereg.text import Json
 from lawful_prereg.workflow.environment import environment
 from lawful_prereg.workflow.folders import protect_line_ends
+from lawful_prereg.workflow.forecast import forecast
 
 
 def check(paths: StudyPaths) -> Json:
@@ -38,7 +41,8 @@ def freeze(paths: StudyPaths) -> Json:
     return described | {"already": False, "version": 1, "lock": lock, "head": head}
 
 
-def amend(paths: StudyPaths, reason: str) -> Json:
+def amend(paths: StudyPaths, reason: str, yes: bool | Callable[[list[str]], bool]) -> Json:
+    """An amendment that would void or weaken the verdict needs `yes`, or its consent."""
     if not reason.strip():
         raise InvalidInput("an amendment needs a reason")
     if is_private(paths.root, reason.encode(errors="replace")):
@@ -49,6 +53,11 @@ def amend(paths: StudyPaths, reason: str) -> Json:
     plan = build_plan(paths, history)
     if not (changes := lock_changes(history.lock, plan.lock)):
         raise InvalidInput(f"{paths.study} is as it was frozen; edit the draft first")
+    outlook, harms = forecast(history, plan.lock)
+    if harms and not (yes(outlook) if callable(yes) else yes):
+        raise InvalidInput(
+            *outlook, "Nothing was amended. To accept this, give --yes (in Python, yes=True)"
+        )
     existing, described = history.state, _describe(paths, plan)
     protect_line_ends(paths.root, plan.lock)
     with writing(history):
@@ -63,6 +72,7 @@ def amend(paths: StudyPaths, reason: str) -> Json:
         "changes": changes,
         "existing": existing,
         "post_hoc": history.governing is not history.lock,
+        "outlook": outlook,
         "to_run": history.unsealed(),
     }
 

@@ -41,7 +41,7 @@ def _write(paths: StudyPaths, folder: Path) -> dict[str, Any]:
         outputs.replace_analysis(history, outputs.analysis_files(results))
     about_files = (*outputs.unchecked_report(paths), "no analysis is stored")
     audit.notes = [note for note in audit.notes if not note.startswith(about_files)]
-    files = build_report(history, results, audit.dump())
+    files = build_report(history, results | audit.in_workspace, audit.dump())
     outputs.clear_report(folder)
     for name, data in files.items():
         write_whole(folder / name, data)

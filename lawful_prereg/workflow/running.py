@@ -39,6 +39,8 @@ def run(paths: StudyPaths, device: str | None, progress: OnProgress | None) -> d
         for read in table.reads
     ):
         due.sort(key=lambda name: lock.tables[name].model or "~")
+    # Own code is the likeliest to fail, and until a row is stored it can be corrected at no cost.
+    due.sort(key=lambda n: lock.tables[n].provenance != "code" or bool(lock.tables[n].reads))
     ran: dict[str, Any] = {}
     with assembled() as crew:
         if len({*crew.polled(history.ledger.head)}) > 1:
@@ -60,8 +62,10 @@ def enough_memory() -> Iterator[None]:
         if isinstance(error, RuntimeError) and not lacking:
             raise
         raise RunFailed(
-            "there is too little memory for this model. Everything committed is kept. Free some, "
-            "spread it over several GPUs with `--device auto`, or amend the study to bfloat16"
+            "there is too little memory for this model. Everything committed is kept, and the same "
+            "command resumes: free some memory, spread the model over several GPUs with `--device "
+            "auto`, or use `--device cpu` or a larger machine. You can also amend the study to "
+            "bfloat16, but once rows are stored that weakens the label; `amend` says how, and asks"
         ) from error
 
 

@@ -4,13 +4,22 @@ It is a summary, and quick in a workspace of many studies: it checks the ledger'
 the lock, records and results as it finds them. `audit` verifies those.
 """
 
+import functools
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from lawful_prereg.errors import InvalidInput, Refused, Unreadable, hint
 from lawful_prereg.seal.canonical import MAX_LOCK_BYTES, has_digest, read_text
-from lawful_prereg.seal.layout import StudyPaths, all_studies, files_under, inside, misnamed_drafts
+from lawful_prereg.seal.layout import (
+    StudyPaths,
+    all_studies,
+    files_under,
+    frozen_studies,
+    inside,
+    misnamed_drafts,
+)
 from lawful_prereg.seal.ledger import Ledger
 from lawful_prereg.seal.sources import source_content
 from lawful_prereg.spec import ledger as events
@@ -27,7 +36,8 @@ _UNREADABLE = (
 )
 
 
-def status(paths: StudyPaths) -> dict[str, Any]:
+def status(paths: StudyPaths, ledgers: Callable[[], list[Ledger | None]]) -> dict[str, Any]:
+    """`ledgers` gives those of the whole workspace, with None for one that cannot be read."""
     study, known = paths.study, dict[str, Any]()
 
     def stands(state: str, command: str, **more: Any) -> dict[str, Any]:
@@ -81,10 +91,50 @@ def status(paths: StudyPaths) -> dict[str, Any]:
         if results["head"] == ledger.last_result.digest:
             shown = {key: results[key] for key in _SHOWN}
             shown["averaged_over"] = results.get("averaged_over", {})
-            return stands("analyzed", f"audit {study}", **shown)
+            if any(_may_be_unordered(ledger, other) for other in ledgers()):
+                shown |= _in_workspace(paths, results)
+            return stands("analyzed", f"audit {study}") | shown
     except _UNREADABLE:
         pass  # Whatever is there, `analyze` rebuilds it.
     return stands("sealed", f"analyze {study}")
+
+
+def _starts(ledger: Ledger) -> list[tuple[int, events.Start]]:
+    return [(e.seq, e.body) for e in ledger.entries if isinstance(e.body, events.Start)]
+
+
+def _may_be_unordered(own: Ledger, other: Ledger | None) -> bool:
+    """Whether two ledgers each have a start that does not know of the other's. Most do not, and
+    then no lock need be parsed."""
+
+    def knows(start: events.Start, ledger: Ledger, seq: int) -> bool:
+        cited = ledger.find(start.others.get(ledger.study, ""))
+        return cited is not None and cited.seq >= seq
+
+    if other is None:
+        return True
+    return other.head != own.head and any(
+        not knows(ours, other, their_seq) and not knows(theirs, own, our_seq)
+        for our_seq, ours in _starts(own)
+        for their_seq, theirs in _starts(other)
+    )
+
+
+def _in_workspace(paths: StudyPaths, results: dict[str, Any]) -> dict[str, Any]:
+    from lawful_prereg.audit.standing import in_workspace
+    from lawful_prereg.seal.history import History
+
+    try:
+        return in_workspace(History(paths), results)
+    except Refused as error:
+        return {"state": "broken", "problems": error.problems}
+
+
+def _ledger_of(paths: StudyPaths) -> Ledger | None:
+    try:
+        return Ledger.read(paths.ledger, paths.study, paths.name(paths.ledger))
+    except (Refused, InvalidInput):
+        return None
 
 
 def _sources_edited(paths: StudyPaths, lock: dict[str, Any]) -> bool:
@@ -105,9 +155,14 @@ def _files_edited(paths: StudyPaths, lock: dict[str, Any]) -> bool:
 
 def workspace_status(root: Path, study: str | None) -> dict[str, Any]:
     """The state of one study, or of each."""
+
+    @functools.cache
+    def ledgers() -> list[Ledger | None]:
+        return [_ledger_of(StudyPaths(root, name)) for name in frozen_studies(root)]
+
     if study:
-        return {"studies": [status(StudyPaths(root, study))]}
-    studies = [status(StudyPaths(root, name)) for name in all_studies(root)]
+        return {"studies": [status(StudyPaths(root, study), ledgers)]}
+    studies = [status(StudyPaths(root, name), ledgers) for name in all_studies(root)]
     return {"studies": studies + [_misnamed(file) for file in misnamed_drafts(root)]}
 
 

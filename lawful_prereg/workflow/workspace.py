@@ -163,11 +163,14 @@ class Workspace:
         return freeze(self._paths(study))
 
     @_verb
-    def amend(self, study: str, reason: str) -> Json:
-        """Freeze the edited draft as the next version."""
+    def amend(
+        self, study: str, reason: str, *, yes: bool | Callable[[list[str]], bool] = False
+    ) -> Json:
+        """Freeze the edited draft as the next version. If that would void the verdict or weaken its
+        label, it needs `yes`: true, or a function that is told the consequences and agrees."""
         from lawful_prereg.workflow.freezing import amend
 
-        return amend(self._paths(study), reason)
+        return amend(self._paths(study), reason, yes)
 
     @_verb
     def run(

@@ -30,7 +30,7 @@ def original(tmp_path_factory, model):
         workspace,
         model,
         measurements=[STEER | {"directions": ["heat", "random", "given"]}],
-        directions=[*DIRECTIONS, PINNED | {"labels": {"control": "random"}}],
+        directions=[*DIRECTIONS, PINNED | {"labels": {"control": "random"}, "fit_prompts": []}],
         endpoints=[RANKED, MASS],
     )
     finish(workspace, "s")

@@ -53,7 +53,7 @@ def test_only_run_and_a_trusting_replay_execute_it(workspace, marker):
     results = workspace.analyze("s")
     assert (results["endpoints"]["m"]["estimate"], results["evidence"]) == (
         2,
-        "provenance unverified",
+        "prospective, custom code",
     )
     assert workspace.audit("s")["exit_code"] == 0
     assert "code/helpers/base.py" in lawful(workspace, "replay", "s").stderr
@@ -140,7 +140,7 @@ def test_it_gets_the_model_and_reads_an_earlier_study(workspace, model):
     write_code(workspace, {"check.py": BY_HAND})
     finish(workspace, steering_study(workspace, model, "a", measurements=[SCORE]))
     steering_study(workspace, model, "b", measurements=[reading("a/scores")], role="exploratory")
-    assert finish(workspace, "b")["evidence"] == "inspected prompts, provenance unverified"
+    assert finish(workspace, "b")["evidence"] == "inspected prompts, custom code"
     assert workspace.rows("b", "c")["gap"].abs().max() < 1e-4
     assert workspace.audit("b")["exit_code"] == 0
 
@@ -150,7 +150,7 @@ def test_reworking_an_earlier_study_is_not_prospective(workspace, model):
     body = "def measure(call):\n    return {'value': call.read('a/scores')['margin'][:5]}\n"
     write_code(workspace, {"code/main.py": body})
     write_study(workspace, "b", [OWN | {"chunk": 5, "reads": ["a/scores"]}], {"endpoints": [MEAN]})
-    assert finish(workspace, "b")["evidence"] == "inspected prompts, provenance unverified"
+    assert finish(workspace, "b")["evidence"] == "inspected prompts, custom code"
 
 
 def test_a_module_that_was_missing_at_the_freeze_can_be_amended_in(workspace, marker):

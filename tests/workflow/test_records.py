@@ -159,7 +159,7 @@ def test_parts_never_serve_another_measurement(built, tmp_path):
     """Pitfall 16: a changed model setting starts a new attempt, and old parts cannot enter it."""
     stop_after_one_chunk(workspace := copy_of(built, "frozen", tmp_path))
     edit_json(workspace.root / "protocols/s.json", lambda p: p["model"].update(dtype="bfloat16"))
-    workspace.amend("s", "less memory")
+    workspace.amend("s", "less memory", yes=True)
     shutil.copytree(workspace.root / FOLDER, workspace.root / "records/s/steering/0002")
     workspace.run("s")
     rows, old = workspace.rows("s", "steering"), Workspace(built / "sealed").rows("s", "steering")

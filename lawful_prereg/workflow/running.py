@@ -64,8 +64,8 @@ def enough_memory() -> Iterator[None]:
         raise RunFailed(
             "there is too little memory for this model. Everything committed is kept, and the same "
             "command resumes: free some memory, spread the model over several GPUs with `--device "
-            "auto`, or use `--device cpu` or a larger machine. You can also amend the study to "
-            "bfloat16, but once rows are stored that weakens the label; `amend` says how, and asks"
+            "auto`, or use `--device cpu` or a larger machine. Once rows are stored, an amendment "
+            "to bfloat16 weakens the label or voids the verdict; `amend` says which, and asks first"
         ) from error
 
 

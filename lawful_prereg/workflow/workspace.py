@@ -259,12 +259,12 @@ class Workspace:
         study: str,
         *,
         seed: int | None = None,
-        rows: int = 20,
+        rows: int | None = None,
         model: PathLike | None = None,
         device: str | None = None,
         trust_code: bool = False,
     ) -> Json:
-        """Recompute a sample of each measurement's rows on the plain path."""
+        """Recompute `rows` of each measurement's rows, or by default as many as a minute allows."""
         from lawful_prereg.workflow.replaying import replay
 
         return replay(

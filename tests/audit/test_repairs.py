@@ -52,6 +52,8 @@ def test_another_dtype_after_output_keeps_a_verdict_but_not_the_label(stopped):
     assert (results["version"], results["verdict"] in ("pass", "fail")) == (2, True)
     assert standing(results) == (False, "inspected prompts")
     assert stopped.audit()["exit_code"] == 0
+    assert "records/s/scores/0002" in stopped.replay("s")["replayed"]
+    assert stopped.report("s")["file"].endswith("report.html")
 
 
 def test_a_repair_cannot_bring_another_test_with_it(stopped):

@@ -18,7 +18,16 @@ from lawful_prereg.seal.pins import pinned_file_changes, source_changes
 from lawful_prereg.spec.lock import Link
 from lawful_prereg.store.archive import bundled_study
 
-_SHOWN = ("title", "verdict", "confirmatory", "evidence", "waivers", "averaged_over", "answers")
+_SHOWN = (
+    "title",
+    "verdict",
+    "confirmatory",
+    "evidence",
+    "waivers",
+    "averaged_over",
+    "answers",
+    "within_noise",
+)
 
 
 class Auditor:

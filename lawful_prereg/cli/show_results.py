@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import click
 
 from lawful_prereg.cli.show_circuits import circuit_notes, circuit_rows
-from lawful_prereg.report.caveats import answer_lines, scope_lines
+from lawful_prereg.report.caveats import limit_lines
 from lawful_prereg.text import Json, waiver_text
 
 _POINTS_SHOWN = 50
@@ -34,7 +34,7 @@ def verdict(done: Json, indent: str = "") -> Iterator[str]:
     yield from (f"{indent}Waiver of {waiver_text(waiver)}" for waiver in done["waivers"])
     if done["siblings"]:
         yield f"{indent}Sibling studies on these prompts: {', '.join(done['siblings'])}"
-    yield from (indent + line for line in (*scope_lines(done), *answer_lines(done)))
+    yield from (indent + line for line in limit_lines(done))
     for found in done.get("later_findings", []):
         yield "{}Later finding [{check}] {subject}: {message}".format(indent, **found)
 
@@ -137,15 +137,6 @@ def _origins(trace: Json) -> Iterator[str]:
             shown = ("lawful_prereg", "torch", "transformers", "device")
             software = ", ".join(f"{key} {used[key]}" for key in shown if key in used)
             yield f"  {software}, code {used['code'][:19]}"
-
-
-def replayed(done: Json) -> Iterator[str]:
-    for folder, found in done["replayed"].items():
-        yield (
-            f"{folder}: {found['rows']} of {found['of']:,} rows agree with the model to "
-            f"{found['difference']:.1e} (tolerance {found['tolerance']:g}, seed {done['seed']})"
-        )
-    yield from (f"{name}: not replayed, since {why}" for name, why in done["unverified"].items())
 
 
 def bundled(done: Json) -> Iterator[str]:

@@ -17,6 +17,7 @@ from lawful_prereg.endpoints.evidence import (
     is_confirmatory,
     study_evidence,
 )
+from lawful_prereg.endpoints.noise import within_noise
 from lawful_prereg.endpoints.verdicts import judge
 from lawful_prereg.errors import InvalidInput, Refused, hint
 from lawful_prereg.seal.history import History
@@ -106,6 +107,7 @@ def headline(history: History) -> Json:
             name: each.averaged_over for name, each in rehearsed if each.averaged_over
         },
         "answers": answers_in_play(history, lock),
+        "within_noise": within_noise(history, lock, judged["endpoints"]),
         "rules": judged["rules"],
         "selections": judged["selections"],
         "endpoints": judged["endpoints"],

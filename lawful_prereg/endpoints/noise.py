@@ -1,7 +1,6 @@
 """Effects that are no larger than the rounding noise of the model's dtype."""
 
 import functools
-from collections.abc import Iterator
 
 import numpy as np
 import polars as pl
@@ -65,15 +64,6 @@ def within_noise(history: History, lock: Lock, endpoints: Json) -> Json:
             dtypes = sorted({lock.models[lock.tables[name].model or ""].dtype for name in noisy})
             found[endpoint.id] = {"effect": effect, "noise": noise, "dtype": " and ".join(dtypes)}
     return dict(sorted(found.items()))
-
-
-def noise_caveats(within: Json) -> Iterator[str]:
-    """A sentence for each endpoint that `within_noise` found."""
-    for name, found in within.items():
-        yield (
-            f"the effect of {name}, {found['effect']:.2g}, is within the rounding noise of "
-            f"{found['dtype']}, which alone moves its estimate by about {found['noise']:.2g}"
-        )
 
 
 def _effect(endpoint: Endpoint, result: Json) -> float | None:

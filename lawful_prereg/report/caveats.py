@@ -61,3 +61,17 @@ def answer_lines(results: Json) -> Iterator[str]:
             f"The answers of {name} held {'only ' * (found['mass'] < LOW_MASS)}{mass}, and one "
             f"began with the top token in {found['top']:.0%} of {found['rows']:,} rows"
         )
+
+
+def noise_lines(results: Json) -> Iterator[str]:
+    """The effects that rounding alone could give."""
+    for name, found in results.get("within_noise", {}).items():
+        yield (
+            f"The effect of {name}, {found['effect']:.2g}, is within the rounding noise of "
+            f"{found['dtype']}, which alone moves its estimate by about {found['noise']:.2g}"
+        )
+
+
+def limit_lines(results: Json) -> list[str]:
+    """All that limits what a verdict shows."""
+    return [*scope_lines(results), *answer_lines(results), *noise_lines(results)]

@@ -13,10 +13,11 @@ from studies import OBJECTS, RANKED, STEER, finish, lawful, steering_study
 from lawful_prereg import Refused, RunFailed, Workspace
 from lawful_prereg.endpoints.analysis import loader
 from lawful_prereg.endpoints.influence import influential_rows
-from lawful_prereg.endpoints.noise import noise_caveats, recorded_noise, within_noise
+from lawful_prereg.endpoints.noise import recorded_noise, within_noise
 from lawful_prereg.endpoints.replaced import Replacement, replacing
 from lawful_prereg.engine import linear, request, runner, shared
 from lawful_prereg.measure import agreement, generate, readout
+from lawful_prereg.report.caveats import noise_lines
 from lawful_prereg.seal.canonical import digest_file
 from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import StudyPaths
@@ -290,7 +291,9 @@ def test_results_name_the_effects_within_the_noise(sealed):
     assert ("faint" in within, "strong" in within) == (True, False)
     # A mean of six differences of two rows.
     assert within["faint"]["noise"] == pytest.approx(noise_of(sealed) * (2 / 6) ** 0.5, rel=0.5)
-    assert any("faint" in text and "bfloat16" in text for text in noise_caveats(within))
+    assert any(
+        "faint" in text and "bfloat16" in text for text in noise_lines({"within_noise": within})
+    )
 
 
 def test_a_real_effect_in_float32_is_not_within_the_noise(finished):

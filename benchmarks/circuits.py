@@ -14,14 +14,14 @@ import numpy as np
 from safetensors.torch import load_file
 from timing import header, row
 
-from lawful_prereg.endpoints.circuit_trace import Scorer
-from lawful_prereg.engine.circuit.bench import Bench, Rig
-from lawful_prereg.engine.circuit.network import Network
+from lawful_prereg.endpoints.circuits.search import Search, nested_search
+from lawful_prereg.endpoints.circuits.trace import Scorer
+from lawful_prereg.measure.circuits.patching.bench import Bench, Rig
+from lawful_prereg.measure.circuits.patching.network import Network
 from lawful_prereg.physics.doppler import DopplerLaw
 from lawful_prereg.physics.law import observed
 from lawful_prereg.physics.recordings import read_recordings
 from lawful_prereg.spec.protocol import Protocol
-from lawful_prereg.stats.circuit_search import Search, nested_search
 
 ROOT = Path(__file__).parents[1]
 PROTOCOL = Protocol.model_validate(json.loads((ROOT / "protocols/doppler.json").read_text()))

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from lawful_prereg.endpoints.circuit_tables import DERIVATIONS, CircuitRows, Derivation
-from lawful_prereg.endpoints.circuit_trace import Scorer, Trace, law_measurement, read_outputs
+from lawful_prereg.endpoints.circuits.tables import DERIVATIONS, CircuitRows, Derivation
+from lawful_prereg.endpoints.circuits.trace import Scorer, Trace, law_measurement, read_outputs
 from lawful_prereg.errors import Refused
 from lawful_prereg.seal.history import History
 from lawful_prereg.spec.circuit import TorchModel

@@ -10,4 +10,6 @@ from types import ModuleType
 
 def kind_module(kind: str) -> ModuleType:
     """Imported on demand, so that a study with no model never needs torch."""
+    if kind.startswith("circuit"):
+        kind = "circuits." + (kind.partition("_")[2] or "search")
     return importlib.import_module(f"{__name__}.{kind}")

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from lawful_prereg.endpoints.circuit_trace import read_outputs
+from lawful_prereg.endpoints.circuits.trace import read_outputs
 from lawful_prereg.endpoints.derived import part_name
 from lawful_prereg.errors import Refused
 from lawful_prereg.measure import kind_module
-from lawful_prereg.measure.law_job import TOLERANCE, LawJob, distance, require_plain
+from lawful_prereg.measure.circuits.job import TOLERANCE, LawJob, distance, require_plain
 from lawful_prereg.seal.history import History
 from lawful_prereg.spec.lock import Lock
 from lawful_prereg.stats.stream import Stream

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
-from lawful_prereg.engine.circuit.bench import Rig
-from lawful_prereg.engine.circuit.network import Network
+from lawful_prereg.measure.circuits.patching.bench import Rig
+from lawful_prereg.measure.circuits.patching.network import Network
 from lawful_prereg.physics.doppler import DopplerLaw
 from lawful_prereg.spec.protocol import Protocol
 

@@ -3,9 +3,11 @@ import numpy as np
 import pytest
 import torch
 
-from lawful_prereg.endpoints.circuit_trace import Scorer
-from lawful_prereg.engine.circuit.bench import Bench
+from lawful_prereg.endpoints.circuits import consistency
+from lawful_prereg.endpoints.circuits.search import nested_search
+from lawful_prereg.endpoints.circuits.trace import Scorer
 from lawful_prereg.errors import InvalidInput
+from lawful_prereg.measure.circuits.patching.bench import Bench
 from lawful_prereg.physics.doppler import SURFACE, DopplerLaw
 from lawful_prereg.physics.law import observed
 from lawful_prereg.physics.radar import spectra
@@ -13,8 +15,6 @@ from lawful_prereg.physics.recordings import read_recordings
 from lawful_prereg.physics.walker import POINTS, walk
 from lawful_prereg.spec.base import parse
 from lawful_prereg.spec.laws import Doppler, MotionFiles, Walkers
-from lawful_prereg.stats import consistency
-from lawful_prereg.stats.circuit_search import nested_search
 from lawful_prereg.stats.sketch import same_content
 
 SPEC = Doppler(kind="doppler", carrier=2.4e9, rate=160.0, window=32, hop=40)

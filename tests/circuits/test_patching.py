@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch import nn
 
-from lawful_prereg.engine.circuit import cached, probes
-from lawful_prereg.engine.circuit.bench import Bench, Rig
-from lawful_prereg.engine.circuit.network import Network
 from lawful_prereg.errors import InvalidInput
+from lawful_prereg.measure.circuits.patching import cached, probes
+from lawful_prereg.measure.circuits.patching.bench import Bench, Rig
+from lawful_prereg.measure.circuits.patching.network import Network
 from lawful_prereg.spec.circuit import AttentionHeads, EncoderLayers, Mlp
 
 SEMANTICS = ["hold", "recompute"]

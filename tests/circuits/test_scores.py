@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from sklearn.linear_model import LinearRegression, Ridge
 from sklearn.metrics import r2_score
 
-from lawful_prereg.engine.circuit.probes import ridge
-from lawful_prereg.stats import consistency
+from lawful_prereg.endpoints.circuits import consistency
+from lawful_prereg.endpoints.circuits.search import nested_search
+from lawful_prereg.measure.circuits.patching.probes import ridge
 from lawful_prereg.stats.arrays import Undefined
-from lawful_prereg.stats.circuit_search import nested_search
 from lawful_prereg.stats.sketch import same_content, sketch
 
 ALPHAS = np.arange(1, 10) / 10

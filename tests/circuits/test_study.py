@@ -9,9 +9,9 @@ import pytest
 
 from lawful_prereg import Workspace
 from lawful_prereg.engine import runner
-from lawful_prereg.engine.circuit.bench import Rig
 from lawful_prereg.errors import InvalidInput, Refused, RunFailed
-from lawful_prereg.measure import circuit
+from lawful_prereg.measure.circuits import search as circuit
+from lawful_prereg.measure.circuits.patching.bench import Rig
 from lawful_prereg.stats.sketch import drawn_from, row_hashes
 from lawful_prereg.store.records import Records
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lawful_prereg.engine.circuit.attention import attend
-from lawful_prereg.engine.circuit.cached import CachedPatcher
-from lawful_prereg.engine.circuit.network import Network, Site
-from lawful_prereg.engine.circuit.plain import PlainPatcher, Semantics, Source
 from lawful_prereg.errors import InvalidInput
+from lawful_prereg.measure.circuits.patching.attention import attend
+from lawful_prereg.measure.circuits.patching.cached import CachedPatcher
+from lawful_prereg.measure.circuits.patching.network import Network, Site
+from lawful_prereg.measure.circuits.patching.plain import PlainPatcher, Semantics, Source
 from lawful_prereg.physics import Array
 
 Sources = list[Source]

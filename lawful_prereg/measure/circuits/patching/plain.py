@@ -11,7 +11,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from lawful_prereg.engine.circuit.network import Edit, Network, Site
+from lawful_prereg.measure.circuits.patching.network import Edit, Network, Site
 
 Semantics = Literal["hold", "recompute"]
 

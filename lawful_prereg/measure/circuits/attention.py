@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from lawful_prereg.engine.circuit.bench import Rig
 from lawful_prereg.errors import InvalidInput
-from lawful_prereg.measure.circuit import Perturbed
-from lawful_prereg.measure.law_job import LawJob
-from lawful_prereg.measure.law_planning import LawPlan, LawPlanning
+from lawful_prereg.measure.circuits.job import LawJob
+from lawful_prereg.measure.circuits.patching.bench import Rig
+from lawful_prereg.measure.circuits.planning import LawPlan, LawPlanning
+from lawful_prereg.measure.circuits.search import Perturbed
 from lawful_prereg.spec.circuit import CircuitAttention
 from lawful_prereg.spec.lock import Table
 from lawful_prereg.store.records import Arrays

@@ -17,9 +17,9 @@ from typing import Any, Protocol, cast
 import torch
 from torch import Tensor, nn
 
-from lawful_prereg.engine.circuit.attention import Heads
-from lawful_prereg.engine.circuit.network import Network, Site
-from lawful_prereg.engine.circuit.plain import PlainPatcher, Semantics, Source
+from lawful_prereg.measure.circuits.patching.attention import Heads
+from lawful_prereg.measure.circuits.patching.network import Network, Site
+from lawful_prereg.measure.circuits.patching.plain import PlainPatcher, Semantics, Source
 from lawful_prereg.stats.arrays import keep_heap
 
 Key = tuple[Site, frozenset[int]]

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from lawful_prereg.engine.circuit.attention import OpenAttention
 from lawful_prereg.errors import InvalidInput, hint, show
+from lawful_prereg.measure.circuits.patching.attention import OpenAttention
 from lawful_prereg.spec.circuit import AttentionHeads, Block, EncoderLayers
 
 Edit = Callable[[Tensor], Tensor]

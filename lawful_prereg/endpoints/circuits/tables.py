@@ -12,12 +12,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from lawful_prereg.endpoints.circuit_trace import Scorer, Shapes, Trace, baseline_shapes
+from lawful_prereg.endpoints.circuits import consistency
+from lawful_prereg.endpoints.circuits.search import Components
+from lawful_prereg.endpoints.circuits.trace import Scorer, Shapes, Trace, baseline_shapes
 from lawful_prereg.spec.circuit import JOINT, TorchModel, is_head
 from lawful_prereg.spec.measurements import ColumnType
-from lawful_prereg.stats import consistency
 from lawful_prereg.stats.arrays import Undefined
-from lawful_prereg.stats.circuit_search import Components
 from lawful_prereg.store.records import Arrays
 
 Row = dict[str, Any]

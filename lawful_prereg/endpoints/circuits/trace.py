@@ -15,14 +15,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lawful_prereg.endpoints.circuits.consistency import SCORES, slopes
+from lawful_prereg.endpoints.circuits.search import Components, Search, nested_search
 from lawful_prereg.errors import Refused
 from lawful_prereg.seal.history import TRACE, History
 from lawful_prereg.seal.ledger import RESTORE
 from lawful_prereg.spec.circuit import Circuit, LawMeasurement, TorchModel
 from lawful_prereg.spec.lock import Lock
 from lawful_prereg.stats.arrays import Floats, Undefined
-from lawful_prereg.stats.circuit_search import Components, Search, nested_search
-from lawful_prereg.stats.consistency import SCORES, slopes
 from lawful_prereg.store.records import Arrays, Records
 
 Shapes = dict[str, tuple[int, ...]]

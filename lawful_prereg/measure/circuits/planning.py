@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from lawful_prereg.endpoints.circuit_tables import DERIVATIONS
+from lawful_prereg.endpoints.circuits.tables import DERIVATIONS
 from lawful_prereg.errors import InvalidInput, Problems, hint, show
-from lawful_prereg.measure.circuit_weights import require_fitting_weights
+from lawful_prereg.measure.circuits.weights import require_fitting_weights
 from lawful_prereg.measure.planning import describe_columns
 from lawful_prereg.physics import doppler
 from lawful_prereg.physics.recordings import Recording, drawn_from_search, read_recordings

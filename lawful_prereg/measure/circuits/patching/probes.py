@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lawful_prereg.engine.circuit.bench import Rig
-from lawful_prereg.engine.circuit.network import Site
+from lawful_prereg.measure.circuits.patching.bench import Rig
+from lawful_prereg.measure.circuits.patching.network import Site
 from lawful_prereg.physics import Array
 from lawful_prereg.spec.circuit import JOINT
 

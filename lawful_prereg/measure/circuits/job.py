@@ -9,11 +9,11 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from lawful_prereg.endpoints.circuit_trace import law_measurement
+from lawful_prereg.endpoints.circuits.trace import law_measurement
 from lawful_prereg.endpoints.derived import derivation
-from lawful_prereg.engine.circuit.bench import Rig
-from lawful_prereg.engine.circuit.network import Network
 from lawful_prereg.errors import InvalidInput, RunFailed
+from lawful_prereg.measure.circuits.patching.bench import Rig
+from lawful_prereg.measure.circuits.patching.network import Network
 from lawful_prereg.measure.pinned_code import build
 from lawful_prereg.physics import Array, Law
 from lawful_prereg.physics.doppler import DopplerLaw

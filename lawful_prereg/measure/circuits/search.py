@@ -8,15 +8,15 @@ from functools import cached_property
 
 import numpy as np
 
-from lawful_prereg.endpoints.circuit_trace import Trace
-from lawful_prereg.engine.circuit.bench import Bench, Rig, Sources
+from lawful_prereg.endpoints.circuits.search import Components
+from lawful_prereg.endpoints.circuits.trace import Trace
 from lawful_prereg.errors import Problems
-from lawful_prereg.measure.law_job import LawJob, distance, require_plain
-from lawful_prereg.measure.law_planning import LawPlan, LawPlanning
+from lawful_prereg.measure.circuits.job import LawJob, distance, require_plain
+from lawful_prereg.measure.circuits.patching.bench import Bench, Rig, Sources
+from lawful_prereg.measure.circuits.planning import LawPlan, LawPlanning
 from lawful_prereg.physics import Array
 from lawful_prereg.spec.circuit import Circuit
 from lawful_prereg.spec.lock import Table
-from lawful_prereg.stats.circuit_search import Components
 from lawful_prereg.stats.stream import Stream
 from lawful_prereg.store.records import Arrays
 

@@ -5,11 +5,11 @@ The probes, and the means that ablate attention, come from the search recordings
 
 import numpy as np
 
-from lawful_prereg.engine.circuit import probes
-from lawful_prereg.engine.circuit.bench import Rig
 from lawful_prereg.errors import InvalidInput
-from lawful_prereg.measure.law_job import LawJob, distance
-from lawful_prereg.measure.law_planning import LawPlan, LawPlanning
+from lawful_prereg.measure.circuits.job import LawJob, distance
+from lawful_prereg.measure.circuits.patching import probes
+from lawful_prereg.measure.circuits.patching.bench import Rig
+from lawful_prereg.measure.circuits.planning import LawPlan, LawPlanning
 from lawful_prereg.physics import Array
 from lawful_prereg.spec.circuit import CircuitProbe
 from lawful_prereg.spec.lock import Table

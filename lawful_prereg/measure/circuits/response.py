@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from lawful_prereg.engine.circuit.bench import Bench, Rig
-from lawful_prereg.measure.law_job import LawJob
-from lawful_prereg.measure.law_planning import LawPlan, LawPlanning
+from lawful_prereg.measure.circuits.job import LawJob
+from lawful_prereg.measure.circuits.patching.bench import Bench, Rig
+from lawful_prereg.measure.circuits.planning import LawPlan, LawPlanning
 from lawful_prereg.spec.circuit import CircuitResponse
 from lawful_prereg.spec.lock import Table
 from lawful_prereg.store.records import Arrays

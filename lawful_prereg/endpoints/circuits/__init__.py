@@ -1,0 +1,1 @@
+"""Law-consistency circuits from their stored outputs: the search rule, scores and tables."""

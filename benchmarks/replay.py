@@ -34,8 +34,8 @@ from lawful_prereg import Refused, RunFailed, Workspace
 from lawful_prereg.engine import linear, request, runner, shared
 from lawful_prereg.engine.model import LanguageModel
 from lawful_prereg.engine.runner import Engine
-from lawful_prereg.measure import patch as patching
-from lawful_prereg.measure import steer
+from lawful_prereg.measure.language import patch as patching
+from lawful_prereg.measure.language import steer
 from lawful_prereg.workflow import engine_runs, replaying
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

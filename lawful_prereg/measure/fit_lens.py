@@ -67,7 +67,7 @@ def plan(spec: FitLens, planning: Planning) -> Table:
     return table
 
 
-class Job(BaseJob):
+class FitLensJob(BaseJob):
     def _jacobians(self, engine: Engine, row: int, rows: list[int] | None) -> Tensor:
         job = self.table.job
         tokens = unpack(job["tokens"][row])

@@ -59,6 +59,11 @@ class Steering(Spec):
     dose_unit: Literal["percent_of_norm", "absolute"] | None = None
     """Required to add."""
 
+    @property
+    def operation(self) -> Literal["add", "add_share", "ablate"]:
+        """The engine's name for the edit."""
+        return "add_share" if self.dose_unit == "percent_of_norm" else self.edit
+
     @model_validator(mode="after")
     def _complete(self) -> Self:
         if (self.dose_unit is None) != (self.edit == "ablate"):

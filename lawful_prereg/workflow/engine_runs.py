@@ -7,7 +7,7 @@ from typing import Any
 from lawful_prereg.engine.model import LanguageModel
 from lawful_prereg.engine.runner import Engine
 from lawful_prereg.errors import RunFailed
-from lawful_prereg.measure import kind_module
+from lawful_prereg.measure import job_class
 from lawful_prereg.measure.agreement import Mismatch, compare_rows
 from lawful_prereg.measure.job import BaseJob
 from lawful_prereg.seal.model_files import frozen_tokenizer_files
@@ -27,7 +27,7 @@ def load_engine(model: PinnedModel, folder: Path, device: str) -> Engine:
 
 
 def job_for(lock: Lock, measurement: str, root: Path) -> BaseJob:
-    job: BaseJob = kind_module(lock.measurement(measurement).kind).Job(lock, measurement, root)
+    job: BaseJob = job_class(lock.measurement(measurement).kind)(lock, measurement, root)
     return job
 
 

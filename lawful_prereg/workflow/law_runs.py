@@ -5,7 +5,7 @@ from typing import Any
 from lawful_prereg.endpoints.circuits.trace import read_outputs
 from lawful_prereg.endpoints.derived import part_name
 from lawful_prereg.errors import Refused
-from lawful_prereg.measure import kind_module
+from lawful_prereg.measure import job_class
 from lawful_prereg.measure.circuits.job import TOLERANCE, LawJob, distance, require_plain
 from lawful_prereg.seal.history import History
 from lawful_prereg.spec.lock import Lock
@@ -18,8 +18,8 @@ from lawful_prereg.workflow.task import Rechecked, Task
 class LawRun(Task):
     def __init__(self, history: History, lock: Lock, measurement: str, device: str) -> None:
         """This executes the study's pinned code."""
-        module = kind_module(lock.measurement(measurement).kind)
-        self.job: LawJob = module.Job(history, lock, measurement, device)
+        job = job_class(lock.measurement(measurement).kind)
+        self.job: LawJob = job(history, lock, measurement, device)
         self.records = self.job.records
 
     def recheck(self) -> Rechecked:

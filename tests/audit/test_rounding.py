@@ -16,7 +16,8 @@ from lawful_prereg.endpoints.influence import influential_rows
 from lawful_prereg.endpoints.noise import recorded_noise, within_noise
 from lawful_prereg.endpoints.replaced import Replacement, replacing
 from lawful_prereg.engine import linear, request, runner, shared
-from lawful_prereg.measure import agreement, generate, readout
+from lawful_prereg.measure import agreement
+from lawful_prereg.measure.language import generate, readout
 from lawful_prereg.report.caveats import noise_lines
 from lawful_prereg.seal.canonical import digest_file
 from lawful_prereg.seal.history import History
@@ -177,21 +178,21 @@ def test_honest_work_from_another_device_resumes_and_replays(workspace, model, m
     assert 0 < replayed[FOLDER]["difference"] <= replayed[FOLDER]["tolerance"]
 
 
-@pytest.mark.parametrize("kind", [readout, generate])
+@pytest.mark.parametrize("kind", [readout.ReadoutJob, generate.GenerateJob])
 def test_wrong_ranks_and_texts_are_caught_in_bfloat16(workspace, model, monkeypatch, kind):
     """Every row is well formed: a rank is 25 places out, or a text is the next prompt's."""
-    measurement = OTHERS[0] if kind is readout else OTHERS[2]
+    measurement = OTHERS[0] if kind is readout.ReadoutJob else OTHERS[2]
     workspace.freeze(draft(workspace, model, "bfloat16", [measurement]))
-    honest = kind.Job.values
+    honest = kind.values
 
     def values(job, engine, rows):
         found = honest(job, engine, rows)
-        if kind is readout:
+        if kind is readout.ReadoutJob:
             return found | {"vocabulary_rank": found["vocabulary_rank"] + 25}
         return {name: np.roll(column, 1) for name, column in found.items()}
 
     with monkeypatch.context() as patch:
-        patch.setattr(kind.Job, "chunk", lambda j, e, n: (values(j, e, j.table.span(n)), {}))
+        patch.setattr(kind, "chunk", lambda j, e, n: (values(j, e, j.table.span(n)), {}))
         with pytest.raises(RunFailed, match="in tokens or ranks"):
             workspace.run("s")
         patch.setattr(agreement._Comparison, "_mismatches", lambda *_: iter(()))

@@ -126,9 +126,9 @@ def test_a_resume_elsewhere_rechecks_what_is_stored(workspace, planted, monkeypa
         return outputs(job, rig, chunk)
 
     workspace.freeze(planted())
-    outputs, observed = circuit.Job.outputs, Rig.observed
+    outputs, observed = circuit.CircuitJob.outputs, Rig.observed
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(circuit.Job, "outputs", dying)
+        patch.setattr(circuit.CircuitJob, "outputs", dying)
         workspace.run("study")
     monkeypatch.setattr(runner, "describe_device", lambda _: {"device": "another"})
     with monkeypatch.context() as patch, pytest.raises(RunFailed, match="Resume where it began"):

@@ -14,7 +14,8 @@ from studies import RANKED, SCORE, STEER, edit_json, lawful, snapshot, steering_
 
 from lawful_prereg import Refused, RunFailed, Workspace
 from lawful_prereg.engine import runner
-from lawful_prereg.measure import planning, steer
+from lawful_prereg.measure import planning
+from lawful_prereg.measure.language import steer
 from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import StudyPaths
 
@@ -63,7 +64,7 @@ def stop_after_one_chunk(workspace):
 KILLER = """
 import os, shutil, signal, sys, torch
 from lawful_prereg import Workspace
-import lawful_prereg.engine.runner, lawful_prereg.measure.steer, transformers
+import lawful_prereg.engine.runner, lawful_prereg.measure.language.steer, transformers
 transformers.LlamaForCausalLM
 source, target, threads = sys.argv[1:]
 for moment in [*range(1, 9), *range(9, 100, 4)]:  # A part is three writes.
@@ -172,13 +173,13 @@ def test_parts_never_serve_another_measurement(built, tmp_path):
 
 
 def skew(monkeypatch, path, amount):
-    honest = steer.Job.values
+    honest = steer.SteerJob.values
 
     def values(job, engine, rows):
         found = honest(job, engine, rows)
         return found | {"logp_positive": found["logp_positive"] + amount * (engine.path == path)}
 
-    monkeypatch.setattr(steer.Job, "values", values)
+    monkeypatch.setattr(steer.SteerJob, "values", values)
 
 
 @pytest.mark.parametrize(("amount", "message"), [(0.01, "the plain path"), (torch.nan, "is nan")])
@@ -211,7 +212,7 @@ def test_a_resume_elsewhere_rechecks_stored_rows(built, tmp_path, monkeypatch):
 def test_too_little_memory_is_said_plainly(built, tmp_path, monkeypatch):
     workspace = copy_of(built, "frozen", tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(steer.Job, "values", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+        patch.setattr(steer.SteerJob, "values", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
         with pytest.raises(RunFailed, match="too little memory"):
             workspace.run("s")
     workspace.run("s")

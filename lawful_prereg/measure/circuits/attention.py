@@ -18,7 +18,7 @@ def plan(spec: CircuitAttention, planning: LawPlanning) -> Table:
     return found.table({})
 
 
-class Job(LawJob):
+class CircuitAttentionJob(LawJob):
     def outputs(self, rig: Rig, chunk: int) -> Arrays:
         perturbed, cases = Perturbed(self, rig, [self.test[chunk]]), self.derived.cases()
         halves = np.empty((len(cases), 3, *perturbed.baselines["law"].shape), dtype=np.float32)

@@ -23,7 +23,7 @@ def plan(spec: CircuitProbe, planning: LawPlanning) -> Table:
     return LawPlan(spec, planning).table({})
 
 
-class Job(LawJob):
+class CircuitProbeJob(LawJob):
     needs = (*LawJob.needs, "quantity", "features")
 
     def prepare(self) -> None:

@@ -16,7 +16,7 @@ def plan(spec: CircuitResponse, planning: LawPlanning) -> Table:
     return found.table(job, {"alpha.midpoint": [alpha not in spec.alphas for alpha in spec.grid]})
 
 
-class Job(LawJob):
+class CircuitResponseJob(LawJob):
     def outputs(self, rig: Rig, chunk: int) -> Arrays:
         recording, circuit, points = [self.test[chunk]], self.derived.circuit, []
         inputs, law_base = self.samples(recording)

@@ -55,7 +55,7 @@ class Perturbed:
 class _Growing(Trace):
     """A trace that asks the network for the sets that it lacks."""
 
-    def __init__(self, job: "Job") -> None:
+    def __init__(self, job: "CircuitJob") -> None:
         super().__init__(job.history, job.lock, job.spec.id)
         self.job, self.pending = job, list[Components]()
         self.recordings = job.read(job.circuit.search)
@@ -97,7 +97,7 @@ class _Growing(Trace):
         self.files += 1
 
 
-class Job(LawJob):
+class CircuitJob(LawJob):
     def prepare(self) -> None:
         trace = _Growing(self)
         trace.search()

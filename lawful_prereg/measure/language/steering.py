@@ -64,7 +64,7 @@ class Edits:
                 Point(job["layers"][n], spec.site, spec.head),
                 job["start"][prompt],
                 job["stop"][prompt],
-                "add_share" if share else spec.edit,
+                spec.operation,
                 n * len(self.directions) + direction,
                 amount / 100 if share else amount,
             )

@@ -16,9 +16,10 @@ from lawful_prereg.engine.request import Edit, Request
 from lawful_prereg.engine.rounding import EPSILON
 from lawful_prereg.engine.runner import TOLERANCE, Engine
 from lawful_prereg.errors import Problems
-from lawful_prereg.measure import score
 from lawful_prereg.measure.directions import build_directions
 from lawful_prereg.measure.job import Gaps
+from lawful_prereg.measure.language import score
+from lawful_prereg.measure.language.steering import Edits, SteeringPlan
 from lawful_prereg.measure.planning import (
     Planning,
     computed_table,
@@ -26,7 +27,6 @@ from lawful_prereg.measure.planning import (
     distinct_prefixes,
     prompt_axis,
 )
-from lawful_prereg.measure.steering import Edits, SteeringPlan
 from lawful_prereg.spec.lock import Table
 from lawful_prereg.spec.measurements import ColumnType, Steer
 from lawful_prereg.stats.arrays import group_means
@@ -65,7 +65,7 @@ def plan(spec: Steer, planning: Planning) -> Table:
     )
 
 
-class EditingJob(score.Job):
+class EditingJob(score.ScoreJob):
     """Rows that are scored after an edit, and that record its size."""
 
     def size_of(self, column: str, values: Arrays) -> Any:
@@ -100,7 +100,7 @@ class EditingJob(score.Job):
         row's edit norm: as the plain path finds it, and as it is claimed."""
 
 
-class Job(EditingJob):
+class SteerJob(EditingJob):
     def fit(self, engine: Engine) -> Arrays:
         return build_directions(engine, self.lock, self.table, self.spec, self.lenses)
 
@@ -134,7 +134,11 @@ class Job(EditingJob):
 
 
 def edited_values(
-    job: score.Job, engine: Engine, rows: Sequence[int], watched: list[Edit], clean: bool = False
+    job: score.ScoreJob,
+    engine: Engine,
+    rows: Sequence[int],
+    watched: list[Edit],
+    clean: bool = False,
 ) -> tuple[Arrays, Arrays]:
     """The values of edited rows, with the norms at each row's `watched` edit; and, if asked for,
     the values of the same rows unedited."""

@@ -99,7 +99,7 @@ def plan(spec: measurements.Score, planning: Planning) -> Table:
     )
 
 
-class Job(BaseJob):
+class ScoreJob(BaseJob):
     vectors: Tensor | None = None
 
     def sides(self, prompt: str) -> list[list[tuple[int, ...]]]:

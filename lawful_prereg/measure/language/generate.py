@@ -16,6 +16,7 @@ from lawful_prereg.engine.softmax import summarise
 from lawful_prereg.errors import InvalidInput, show
 from lawful_prereg.measure.directions import build_directions
 from lawful_prereg.measure.job import BaseJob, Gaps
+from lawful_prereg.measure.language.steering import Edits, SteeringPlan
 from lawful_prereg.measure.planning import (
     Planning,
     computed_table,
@@ -23,7 +24,6 @@ from lawful_prereg.measure.planning import (
     distinct_prefixes,
     prompt_axis,
 )
-from lawful_prereg.measure.steering import Edits, SteeringPlan
 from lawful_prereg.spec.lock import Axis, Table, pack, unpack
 from lawful_prereg.spec.measurements import ColumnType, Generate
 from lawful_prereg.store.records import Arrays
@@ -83,7 +83,7 @@ def _edit_axis(axes: list[Axis]) -> Axis:
     return Axis(keys={"edit": names} | keys, labels=spread("labels"))
 
 
-class Job(BaseJob):
+class GenerateJob(BaseJob):
     edits: Edits | None = None
 
     def fit(self, engine: Engine) -> Arrays:

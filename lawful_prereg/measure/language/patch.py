@@ -15,10 +15,17 @@ from lawful_prereg.engine.request import Donor, Edit
 from lawful_prereg.engine.runner import Engine
 from lawful_prereg.errors import InvalidInput, Problems, hint, show
 from lawful_prereg.measure import planning as shapes
-from lawful_prereg.measure import score, steer
-from lawful_prereg.measure.donors import choose_donors
+from lawful_prereg.measure.language import score, steer
+from lawful_prereg.measure.language.donors import choose_donors
+from lawful_prereg.measure.language.spots import (
+    Spot,
+    find_spots,
+    point_at,
+    site_axis,
+    span_job,
+    spot_axis,
+)
 from lawful_prereg.measure.planning import Planning, Prompt
-from lawful_prereg.measure.spots import Spot, find_spots, point_at, site_axis, span_job, spot_axis
 from lawful_prereg.spec.base import repeated
 from lawful_prereg.spec.lock import Axis, Table
 from lawful_prereg.spec.measurements import Patch
@@ -134,7 +141,7 @@ def _cut(pairs: list[_Pair], costs: list[int], rows_each: int) -> list[int]:
     return [*ends, row]
 
 
-class Job(steer.EditingJob):
+class PatchJob(steer.EditingJob):
     def _edits(self, rows: Sequence[int]) -> list[Edit]:
         job, places = self.table.job, self.places(rows)
         donors = {

@@ -3,10 +3,15 @@
 from typing import Any
 
 from lawful_prereg.errors import InvalidInput, Problems, show
+from lawful_prereg.measure.language.score import AnswerPlan
+from lawful_prereg.measure.language.spots import (
+    find_spots,
+    span_job,
+    spot_axis,
+    whole_prompt_chunks,
+)
 from lawful_prereg.measure.lenses import RAW, lens_axis
 from lawful_prereg.measure.planning import Planning, Prompt, computed_table, distinct_prefixes
-from lawful_prereg.measure.score import AnswerPlan
-from lawful_prereg.measure.spots import find_spots, span_job, spot_axis, whole_prompt_chunks
 from lawful_prereg.spec.lock import Axis, Table
 from lawful_prereg.spec.measurements import ColumnType, Readout
 

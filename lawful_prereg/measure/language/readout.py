@@ -19,15 +19,15 @@ from lawful_prereg.engine.request import Point
 from lawful_prereg.engine.runner import Engine
 from lawful_prereg.engine.softmax import summarise
 from lawful_prereg.engine.vocabulary import ranks_of, top_tokens
-from lawful_prereg.measure import score
-from lawful_prereg.measure.capture import seen_through
-from lawful_prereg.measure.readout_plan import plan as plan
+from lawful_prereg.measure.language import score
+from lawful_prereg.measure.language.capture import seen_through
+from lawful_prereg.measure.language.readout_plan import plan as plan
 from lawful_prereg.store.records import Arrays
 
 _LOGITS_AT_ONCE = 7 << 20
 
 
-class Job(score.Job):
+class ReadoutJob(score.ScoreJob):
     def size_of(self, column: str, values: Arrays) -> Any:
         return np.maximum(np.abs(values.get("logit", values.get("logit_positive", 0))) / 10, 1)
 

@@ -12,9 +12,7 @@ from lawful_prereg.engine.runner import Engine
 from lawful_prereg.engine.states import span_means
 from lawful_prereg.errors import InvalidInput, Problems
 from lawful_prereg.measure.job import BaseJob
-from lawful_prereg.measure.lenses import RAW, lens_axis
-from lawful_prereg.measure.planning import Planning, computed_table, distinct_prefixes
-from lawful_prereg.measure.spots import (
+from lawful_prereg.measure.language.spots import (
     find_spots,
     point_at,
     site_axis,
@@ -22,6 +20,8 @@ from lawful_prereg.measure.spots import (
     spot_axis,
     whole_prompt_chunks,
 )
+from lawful_prereg.measure.lenses import RAW, lens_axis
+from lawful_prereg.measure.planning import Planning, computed_table, distinct_prefixes
 from lawful_prereg.spec.lock import Column, Table
 from lawful_prereg.spec.measurements import Capture
 from lawful_prereg.store.records import Arrays
@@ -80,7 +80,7 @@ def seen_through(
     return states, reading
 
 
-class Job(BaseJob):
+class CaptureJob(BaseJob):
     def size_of(self, column: str, values: Arrays) -> Any:
         return np.maximum(values["norm"], 1)
 

@@ -56,16 +56,19 @@ class Problems:
         self.found: list[str] = []
 
     def add(self, problem: str) -> None:
+        """Note one problem."""
         self.found.append(problem)
 
     @contextmanager
     def at(self, place: str = "") -> Iterator[None]:
+        """Catch an `InvalidInput` in this block, and note its problems under `place`."""
         try:
             yield
         except InvalidInput as error:
             self.found += [f"{place}: {text}" if place else text for text in error.problems]
 
     def raise_any(self) -> None:
+        """Raise all the problems noted, if there are any."""
         if self.found:
             raise InvalidInput(*self.found)
 

@@ -13,12 +13,15 @@ def visible(text: str) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    """A count with its noun, as in "1 row" or "1,200 rows"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def after(prefix: str, names: list[str]) -> str:
+    """Names after a word, as in " by a and b"; nothing if there are no names."""
     return f" {prefix} {' and '.join(names)}" if names else ""
 
 
 def waiver_text(waiver: Json) -> str:
+    """A waiver's check, subject and reason, on one line."""
     return f"{waiver['check']} ({waiver['subject'] or 'any'}): {waiver['reason']}"

@@ -29,7 +29,9 @@ def timeline(history: History) -> list[dict[str, Any]]:
                 return f"{body.measurement} resumed with other {', '.join(body.changed)}"
             case ledger.Proof():
                 return body.method
-        return str(getattr(body, "measurement", ""))
+            case ledger.Recover():
+                return ""
+        return body.measurement
 
     return [
         {"time": e.time, "event": e.body.event, "detail": detail(e.body), "head": e.digest}
@@ -40,11 +42,13 @@ def timeline(history: History) -> list[dict[str, Any]]:
 
 def check_exposure(history: History, audit: Audit) -> None:
     """Work each start's exposure out again, and look for studies that it did not know of."""
-    lock, inputs = history.governing, inputs_of(history.governing)
+    lock = history.governing
+    inputs = inputs_of(history.governing)
     present, damaged = neighbours(history.paths, lock)
     findings = []
     for name, table in lock.tables.items():
-        begun, recorded = history.progress(name, lock).begun, exposure_of(history, lock, name)
+        begun = history.progress(name, lock).begun
+        recorded = exposure_of(history, lock, name)
         start = begun.body if begun and isinstance(begun.body, ledger.Start) else None
         others = [_as_named_by(start, other) for other in present]
         now = exposure(lock, name, others)
@@ -82,13 +86,15 @@ def unordered_runs(history: History) -> list[str]:
     tested = {name for endpoint in primaries for name in tables_tested(lock, endpoint)}
     if not tested:
         return []
-    others, rule = neighbours(history.paths, lock), lock.version_of("exposure")
+    others = neighbours(history.paths, lock)
+    rule = lock.version_of("exposure")
     return sorted({study for name in tested for study in _unrecorded(history, name, *others, rule)})
 
 
 def later_exposure(history: History) -> list[Finding]:
     """The runs that today's rule finds, and that the ledger of an older study does not record."""
-    lock, rule = history.governing, RULES["exposure"]
+    lock = history.governing
+    rule = RULES["exposure"]
     if lock.version_of("exposure") >= rule or lock.protocol.role != "confirmatory":
         return []
     others = neighbours(history.paths, lock)

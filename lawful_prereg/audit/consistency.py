@@ -17,12 +17,15 @@ from lawful_prereg.spec.endpoints import EndpointsManifest
 from lawful_prereg.spec.layers import LayerSet
 from lawful_prereg.spec.ledger import Amend
 from lawful_prereg.spec.lock import Lock
+from lawful_prereg.spec.measurements import OnPrompts, Python
 from lawful_prereg.spec.prompts import PromptsManifest, merged_synonyms
 from lawful_prereg.spec.protocol import Protocol
 from lawful_prereg.spec.unions import MODEL, table_name
 
 
 def inconsistencies(history: History) -> Iterator[str]:
+    """Each way in which a lock contradicts the files that it quotes, or an amendment's entry
+    misstates what it changed."""
     for lock in history.locks:
         name = history.paths.name(history.paths.lock(lock.version))
         try:
@@ -43,7 +46,8 @@ def _within(lock: Lock) -> Iterator[str]:
     for name, source in lock.sources.items():
         if digest_json(source.content) != source.digest:
             yield f"its copy of {name} does not match its digest"
-    listed, defaults = lock.protocol.manifests, lock.version_of("defaults")
+    listed = lock.protocol.manifests
+    defaults = lock.version_of("defaults")
 
     def read(kind: type[S], *paths: str) -> list[S]:
         return [parse(kind, lock.sources[path].content, path, defaults) for path in paths]
@@ -116,7 +120,8 @@ def _within(lock: Lock) -> Iterator[str]:
 
 def _cohorts(lock: Lock) -> Iterator[str]:
     """Each table must hold all the prompts of its cohort, under the use that the protocol gives."""
-    cohorts, ids = lock.protocol.cohorts, pl.Series("prompt", [item.id for item in lock.prompts])
+    cohorts = lock.protocol.cohorts
+    ids = pl.Series("prompt", [item.id for item in lock.prompts])
     if cohorts and lock.models:
         names = {name for item in lock.prompts for name in item.labels}
         labels = {f"prompt.{n}": [item.labels.get(n) for item in lock.prompts] for n in names}
@@ -126,7 +131,7 @@ def _cohorts(lock: Lock) -> Iterator[str]:
             if {*ids.filter(matches(sheet, cohort.where))} != {*lock.cohorts[name]}:
                 yield f"its cohort {name} differs from its source"
     for name, table in lock.tables.items():
-        if table.model and hasattr(spec := lock.measurement(name), "cohort"):
+        if table.model and isinstance(spec := lock.measurement(name), OnPrompts | Python):
             named = spec.cohort
             use, members = (cohorts[named].use, lock.cohorts[named]) if named else ("test", ids)
             if (table.use, {*table.levels("prompt")}) != (use, {*members}):

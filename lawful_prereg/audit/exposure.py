@@ -37,7 +37,10 @@ def exposure(
     rule = rule or lock.version_of("exposure")
     if (subject := subject_of(lock, measurement, rule)) is None:
         return ledger.Exposure()
-    seen, by, siblings, earlier = set[str](), [], [], Tables()
+    seen = set[str]()
+    by = []
+    siblings = []
+    earlier = Tables()
     for other in others:
         started = list(other.tables(subject, started=True, rule=rule))
         frozen = other.tables(subject, started=False, rule=rule)

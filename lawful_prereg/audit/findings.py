@@ -10,6 +10,8 @@ from lawful_prereg.spec.lock import Finding
 
 @dataclass
 class Audit:
+    """All that the checks of one study have found so far."""
+
     study: str
     broken: list[str] = field(default_factory=list)
     """Breaches of integrity, each naming its file."""
@@ -30,6 +32,7 @@ class Audit:
 
     @property
     def exit_code(self) -> int:
+        """That of the gravest thing found: broken, then unreadable, then an unwaived finding."""
         if self.broken:
             return Refused.exit_code
         if self.unreadable:
@@ -37,6 +40,7 @@ class Audit:
         return Leakage.exit_code if any(not f.waived for f in self.findings) else 0
 
     def dump(self) -> dict[str, Any]:
+        """The JSON that `lawful audit --json` prints for the study."""
         return (
             {
                 "study": self.study,

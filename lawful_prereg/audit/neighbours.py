@@ -15,6 +15,7 @@ from lawful_prereg.seal.ledger import study_named_in
 from lawful_prereg.seal.versions import RULES
 from lawful_prereg.spec import ledger
 from lawful_prereg.spec.lock import Lock, PinnedModel, same_tensors
+from lawful_prereg.spec.measurements import Python
 
 Model = PinnedModel | str
 """A language model, or the digest of a PyTorch network's weights or of a study's own code."""
@@ -30,6 +31,7 @@ class Neighbour:
 
     @property
     def head(self) -> str:
+        """The digest of the last entry that it had then."""
         return self.history.ledger.entries[self.length - 1].digest
 
     def tables(self, model: Model, started: bool, rule: int) -> Iterator[tuple[Lock, str]]:
@@ -37,7 +39,7 @@ class Neighbour:
         for entry in self.history.ledger.entries[: self.length]:
             if isinstance(entry.body, ledger.Start if started else ledger.Locking):
                 lock = self.history.locks[entry.body.version - 1]
-                names = getattr(entry.body, "exposure", lock.tables)
+                names = entry.body.exposure if isinstance(entry.body, ledger.Start) else lock.tables
                 yield from ((lock, name) for name in names if _runs_on(lock, name, model, rule))
 
 
@@ -62,11 +64,12 @@ def subject_of(lock: Lock, table: str, rule: int) -> Model | None:
         return lock.models[model]
     if lock.tables[table].provenance == "code" and rule > 1:
         spec = lock.measurement(table)
-        return lock.files.get(spec.file) if spec.kind == "python" and not spec.reads else None
+        return lock.files.get(spec.file) if isinstance(spec, Python) and not spec.reads else None
     return network_of(lock) if lock.tables[table].provenance == "computed" else None
 
 
 def same_model(one: PinnedModel, other: PinnedModel, rule: int) -> bool:
+    """Whether two locks pin the same weights, or the same model of the Hub."""
     from_hub = one.commit is not None and other.commit is not None
     if one.weights == other.weights or (from_hub and one.id.lower() == other.id.lower()):
         return True

@@ -59,7 +59,8 @@ def _find_late_lock(history: History, audit: Audit) -> None:
 def check_proofs(history: History, trust: Trust, audit: Audit) -> None:
     """A proof vouches for the freeze if it was added before any start, and for the records if its
     subject comes after they were all sealed."""
-    entries, checked = history.ledger.entries, []
+    entries = history.ledger.entries
+    checked = []
     begun = (e.seq for e in entries if isinstance(e.body, ledger.Start | ledger.Attach))
     first_start = next(begun, len(entries))
     locked = _governing_entry(history).seq
@@ -67,7 +68,8 @@ def check_proofs(history: History, trust: Trust, audit: Audit) -> None:
     for entry in entries:
         if not isinstance(proof := entry.body, ledger.Proof):
             continue
-        path, subject = history.paths.proofs / proof.file, history.ledger.find(proof.subject)
+        path = history.paths.proofs / proof.file
+        subject = history.ledger.find(proof.subject)
         trusted = trust.signers if proof.method == "signature" else trust.roots
         verify = proofs.signer_of if proof.method == "signature" else proofs.time_of
         says = verify(proof.subject, path, trusted) if trusted and subject else None

@@ -5,10 +5,12 @@ an idle step changes nothing.
 """
 
 from collections.abc import Hashable
+from typing import assert_never
 
 from lawful_prereg.checks.repeats import resemblance
 from lawful_prereg.spec import directions
 from lawful_prereg.spec.lock import Lock
+from lawful_prereg.spec.measurements import Answered
 
 _ALIKE = 0.5
 _ANY_TASK = {"yes", "no", "true", "false"}
@@ -19,12 +21,13 @@ def same_question(ours: Lock, name: str, theirs: Lock, their_name: str) -> bool:
     """Whether they are of one kind, and share a fitted direction or, if neither has one, their
     answers or the wording of their prompts."""
     specs = ours.measurement(name), theirs.measurement(their_name)
-    if specs[0].kind != specs[1].kind:
+    if type(specs[0]) is not type(specs[1]):
         return False
     if not ours.tables[name].model:
         return True
     answers = _answers(ours, name), _answers(theirs, their_name)
-    if all(getattr(spec, "answers", None) for spec in specs) and not answers[0] & answers[1]:
+    have_own_answers = all(isinstance(spec, Answered) and spec.answers for spec in specs)
+    if have_own_answers and not answers[0] & answers[1]:
         return False
     fitted = _directions(ours, name), _directions(theirs, their_name)
     if any(fitted):
@@ -54,4 +57,8 @@ def _directions(lock: Lock, name: str) -> set[Hashable]:
                     found.add((lock.files.get(recipe.path), recipe.tensor, recipe.row))
                 case directions.SealedDirection():
                     found.add(("sealed", recipe.study, recipe.measurement))
+                case directions.RandomDirections() | directions.ShuffledDirections():
+                    pass
+                case _:
+                    assert_never(recipe)
     return found

@@ -24,6 +24,7 @@ PACKET = "packet-1.json"
 
 
 def commitment(salt: str) -> str:
+    """The digest that the ledger holds while the salt is secret."""
     return digest_bytes(salt.encode())
 
 
@@ -51,11 +52,13 @@ def set_texts(history: History, lock: Lock, spec: Rating) -> list[str]:
     def load(name: str) -> pl.DataFrame:
         return sorted_by_key(Records(history, name, lock).read(), lock.tables[name])
 
-    table, prompts = lock.tables[spec.id], {item.id: item.content for item in lock.prompts}
+    table = lock.tables[spec.id]
+    prompts = {item.id: item.content for item in lock.prompts}
     context = Context(
         lock.tables, load, table.job["carried"], None, prompts, lock.cohorts, lock.methods
     )
-    frame, keys = run_pipeline(spec.sets, context).frame, table.job["keys"]
+    frame = run_pipeline(spec.sets, context).frame
+    keys = table.job["keys"]
     found = dict(zip(frame.select(keys).rows(), frame[VALUE], strict=True))
     planned = PlannedRows(table).axes[0].select(keys).rows()
     if lost := [key for key in planned if key not in found]:
@@ -64,6 +67,8 @@ def set_texts(history: History, lock: Lock, spec: Rating) -> list[str]:
 
 
 def build_packet(lock: Lock, spec: Rating, texts: list[str], salt: str) -> dict[str, Any]:
+    """What the raters get: for each pass, the labels and the sets under opaque ids, in an order
+    that the salt decides."""
     sets = dict(zip(opaque_ids(salt, len(texts)), texts, strict=True))
     labels = lock.tables[spec.id].columns["label"].levels or []
 
@@ -93,7 +98,8 @@ def rating_notes(history: History) -> Iterator[str]:
 
 def rating_problems(history: History) -> Iterator[str]:
     """Each attempt is judged under the lock that was in force at its first entry."""
-    lock, attempts = history.locks[0], dict[tuple[str, int], tuple[Lock, Rating]]()
+    lock = history.locks[0]
+    attempts = dict[tuple[str, int], tuple[Lock, Rating]]()
     for event in (entry.body for entry in history.ledger.entries):
         if isinstance(event, Amend):
             lock = history.locks[event.version - 1]
@@ -109,10 +115,12 @@ def rating_problems(history: History) -> Iterator[str]:
 
 
 def _problems(history: History, lock: Lock, spec: Rating) -> Iterator[str]:
-    paths, progress = history.paths, history.progress(spec.id, lock)
+    paths = history.paths
+    progress = history.progress(spec.id, lock)
     blinds = [event for event in progress.files.values() if isinstance(event, Blind)]
     attached = [event for event in progress.files.values() if isinstance(event, Attach)]
-    ledger, name = paths.name(paths.ledger), paths.name(progress.folder / PACKET)
+    ledger = paths.name(paths.ledger)
+    name = paths.name(progress.folder / PACKET)
     if [blind.file for blind in blinds] != [PACKET]:
         yield f"{ledger}: {spec.id} needs exactly one packet, committed before its ratings"
         return

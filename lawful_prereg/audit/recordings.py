@@ -27,5 +27,6 @@ def recordings_of(lock: Lock, measurement: str, *uses: str) -> dict[str, str]:
 def repeated_recordings(
     own: dict[str, str], measurements: Iterable[tuple[Lock, str]], *uses: str
 ) -> list[str]:
+    """The names in `own` whose content some of these measurements had, under one of `uses`."""
     known = {s for each in measurements for s in recordings_of(*each, *uses).values()}
     return [name for name, sketch in own.items() if any(same_content(sketch, k) for k in known)]

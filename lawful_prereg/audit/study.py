@@ -38,6 +38,7 @@ class Auditor:
         self.done: dict[str, Audit] = {}
 
     def audit(self, paths: StudyPaths, head: str | None = None) -> Audit:
+        """Audit a study. With `head`, its ledger must hold that published entry."""
         if paths.study not in self.done:
             audit = self.done[paths.study] = Audit(paths.study)
             try:

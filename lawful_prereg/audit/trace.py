@@ -25,7 +25,8 @@ def trace(history: History, endpoints: list[str]) -> dict[str, Any]:
 
 
 def _origin(history: History, lock: Lock, measurement: str) -> dict[str, Any]:
-    table, progress = lock.tables[measurement], history.progress(measurement, lock)
+    table = lock.tables[measurement]
+    progress = history.progress(measurement, lock)
     model = lock.models.get(table.model or "")
     parts = [part for part in progress.files.values() if isinstance(part, ledger.Part)]
     checks = [part.self_check for part in parts if part.self_check is not None]

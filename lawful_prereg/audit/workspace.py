@@ -15,6 +15,8 @@ from lawful_prereg.store.archive import bundled_study
 def audit_workspace(
     root: Path, study: str | None, head: str | None, signers: Path | None, roots: Path | None
 ) -> dict[str, Any]:
+    """Audit one study, a bundle's study, or else all. `signers` and `roots` are the reader's own
+    files, against which signatures and timestamps are checked."""
     for file in (signers, roots):
         if file and not file.is_file():
             raise InvalidInput(f"there is no file {file}")

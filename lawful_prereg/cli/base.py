@@ -44,11 +44,13 @@ def main(folder: Path) -> None:
 
 
 def folder() -> Path:
+    """The folder that `-C` gave."""
     params = click.get_current_context().find_root().params
     return Path(params["folder"])
 
 
 def workspace() -> "Workspace":
+    """The workspace that holds that folder."""
     return lawful_prereg.Workspace(folder())
 
 
@@ -111,6 +113,7 @@ def command(
 
 
 def complete_study(context: click.Context, _parameter: click.Parameter, start: str) -> list[str]:
+    """For shell completion: the drafts whose names begin with `start`."""
     try:
         root = lawful_prereg.Workspace(context.find_root().params.get("folder") or ".").root
     except LawfulError:
@@ -119,6 +122,7 @@ def complete_study(context: click.Context, _parameter: click.Parameter, start: s
 
 
 def study_argument(required: bool = True) -> Callable[[Any], Any]:
+    """The STUDY argument, with completion."""
     return click.argument("study", required=required, shell_complete=complete_study)
 
 

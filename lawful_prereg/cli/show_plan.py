@@ -29,6 +29,7 @@ def _summary(plan: Json) -> Iterator[str]:
 
 
 def checked(plan: Json) -> Iterator[str]:
+    """What `check` prints: the plan, the model's input, and each endpoint's rehearsal."""
     yield from _summary(plan)
     yield from inputs(plan)
     for found in plan["overlap"]:
@@ -49,6 +50,7 @@ def checked(plan: Json) -> Iterator[str]:
 
 
 def frozen(done: Json) -> Iterator[str]:
+    """What `freeze` prints."""
     if done["already"]:
         yield f"{done['study']} is frozen already, as version {done['version']}."
     else:
@@ -58,6 +60,7 @@ def frozen(done: Json) -> Iterator[str]:
 
 
 def amended(done: Json) -> Iterator[str]:
+    """What `amend` prints: the changes, and what they do to the verdict."""
     yield from done["changes"]
     yield from findings(done["findings"])
     yield f"Froze version {done['version']} of {done['study']} ({done['existing']})."
@@ -68,6 +71,7 @@ def amended(done: Json) -> Iterator[str]:
 
 
 def ran(done: Json) -> Iterator[str]:
+    """What `run` prints."""
     if done["rank"]:  # Rank 0 speaks for all.
         return
     for name, table in done["ran"].items():
@@ -84,10 +88,12 @@ def ran(done: Json) -> Iterator[str]:
 
 
 def attached(done: Json) -> Iterator[str]:
+    """What `attach` prints."""
     yield f"Sealed {done['measurement']}: {done['rows']:,} rows, provenance unverified"
     yield _head(done)
 
 
 def proved(done: Json) -> Iterator[str]:
+    """What `sign` and `timestamp` print."""
     yield f"Wrote {done['file']}, which covers the {done['covers']} and all before it."
     yield _head(done)

@@ -13,22 +13,26 @@ _OUTCOMES = {0: "clean", 2: "not audited", 3: "INTEGRITY BROKEN", 4: "intact, wi
 
 
 def number(value: float | None) -> str:
+    """A number to four significant digits, or nothing."""
     return "" if value is None else f"{value:.4g}"
 
 
 def table(rows: list[list[str]], indent: str = "") -> Iterator[str]:
+    """Lines of cells, padded so that the columns align."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield (indent + "  ".join(map(str.ljust, row, widths))).rstrip()
 
 
 def findings(found: list[Json]) -> Iterator[str]:
+    """A line for each finding, with its waiver if it has one."""
     for finding in found:
         waived = f" (waived: {finding['waived']})" if finding["waived"] else ""
         yield f"Finding [{finding['check']}] {finding['subject']}: {finding['message']}{waived}"
 
 
 def verdict(done: Json, indent: str = "") -> Iterator[str]:
+    """The verdict's line, and all that must stand beside it."""
     kind = "confirmatory" if done["confirmatory"] else "not confirmatory"
     yield f"{indent}Verdict: {done['verdict']} ({kind}; evidence: {done['evidence']})"
     yield from (f"{indent}Waiver of {waiver_text(waiver)}" for waiver in done["waivers"])
@@ -42,10 +46,12 @@ def verdict(done: Json, indent: str = "") -> Iterator[str]:
 def _numbers(point: Json) -> list[str]:
     interval = ""
     if "degenerate" in point:
-        lower, upper = number(point["lower"]) or "-inf", number(point["upper"]) or "inf"
+        lower = number(point["lower"]) or "-inf"
+        upper = number(point["upper"]) or "inf"
         interval = "degenerate" if point["degenerate"] else f"[{lower}, {upper}]"
     adjusted = f" (adjusted {number(point['p_adjusted'])})" if "p_adjusted" in point else ""
-    p, units = number(point["p"]) + adjusted, str(point["units"] or "")
+    p = number(point["p"]) + adjusted
+    units = str(point["units"] or "")
     return [number(point["estimate"]), interval, p, units, point["verdict"]]
 
 
@@ -68,6 +74,7 @@ def _endpoints(endpoints: Json) -> Iterator[str]:
 
 
 def results(done: Json) -> Iterator[str]:
+    """A study's endpoints, rules, selections and amendments, and last its verdict."""
     yield f"{done['study']}: {done['title']}"
     for name, found in done.get("circuits", {}).items():
         yield from circuit_notes(name, found)
@@ -90,12 +97,14 @@ def results(done: Json) -> Iterator[str]:
 
 
 def analyzed(done: Json) -> Iterator[str]:
+    """What `analyze` prints."""
     yield from results(done)
     if click.get_current_context().meta["compared"]:
         yield "The stored analysis matches the records. A report is not checked: rebuild it."
 
 
 def statuses(done: Json) -> Iterator[str]:
+    """What `status` prints: a line for each study."""
     if not done["studies"]:
         yield "No studies yet: `lawful new` lists some to start from."
     rows = [[study["study"], study["state"], f"next: {study['next']}"] for study in done["studies"]]
@@ -106,6 +115,7 @@ def statuses(done: Json) -> Iterator[str]:
 
 
 def audited(done: Json) -> Iterator[str]:
+    """What `audit` prints: each study's problems, or else its history and verdict."""
     for audit in done["studies"]:
         yield f"{audit['study']}: {_OUTCOMES[audit['exit_code']]}"
         if problems := audit["broken"] + audit["unreadable"]:
@@ -140,5 +150,6 @@ def _origins(trace: Json) -> Iterator[str]:
 
 
 def bundled(done: Json) -> Iterator[str]:
+    """What `bundle` prints."""
     yield f"Wrote {done['file']}: {done['files']} files of {', '.join(done['studies'])}"
     yield f"Head: {done['head']}"

@@ -39,6 +39,8 @@ def require_intact(history: History) -> None:
 
 
 def loader(history: History, lock: Lock) -> Callable[[str], pl.DataFrame]:
+    """A function that gives a measurement's rows under `lock`, sorted by key. It reads each
+    measurement once."""
     definitions = json.dumps(lock.endpoints.dump(), ensure_ascii=False).lower()
 
     @functools.cache
@@ -56,7 +58,8 @@ def loader(history: History, lock: Lock) -> Callable[[str], pl.DataFrame]:
 
 def build_results(history: History) -> Json:
     """The content of results.json: the verdict, with every amendment reported beside it."""
-    lock, results = history.governing, headline(history)
+    lock = history.governing
+    results = headline(history)
     amendments = [e.body for e in history.ledger.entries if isinstance(e.body, Amend)]
     reported: list[Json] = []
     added: Json = {}
@@ -64,7 +67,8 @@ def build_results(history: History) -> Json:
         entry = amendment.model_dump(include={"version", "reason", "changes", "existing"})
         if after.version > lock.version:
             later = _labelled(history, after, post_hoc=True)
-            old, new = _definitions(before), _definitions(after)
+            old = _definitions(before)
+            new = _definitions(after)
             changed = {
                 name: later["endpoints"][name] for name in sorted(new) if new[name] != old.get(name)
             }

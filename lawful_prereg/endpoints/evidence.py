@@ -7,6 +7,7 @@ from lawful_prereg.seal.history import History
 from lawful_prereg.spec.endpoints import Endpoint
 from lawful_prereg.spec.ledger import Exposure, Start
 from lawful_prereg.spec.lock import Lock
+from lawful_prereg.spec.measurements import Python
 
 LABELS = (
     "prospective",
@@ -44,6 +45,7 @@ class Evidence(NamedTuple):
 
 
 def weakest(labels: Iterable[Evidence]) -> Evidence:
+    """The weakest of the labels, with every mark that any of them has."""
     ranks, *marks = zip(*labels, strict=True)
     return Evidence(max(ranks), *map(any, marks))
 
@@ -75,7 +77,8 @@ def evidence_of(
     expected: Expected = None,
 ) -> Evidence:
     """Of an endpoint, or else of all the records."""
-    behind, tested = lock.tables_behind(endpoint), tables_tested(lock, endpoint)
+    behind = lock.tables_behind(endpoint)
+    tested = tables_tested(lock, endpoint)
     recorded = ((expected or {}).get(name) or exposure_of(history, lock, name) for name in tested)
     exposures = [found for found in recorded if found]
     if post_hoc:
@@ -110,6 +113,8 @@ def study_evidence(
 
 
 def is_confirmatory(history: History, lock: Lock, expected: Expected = None) -> bool:
+    """Whether the protocol asked to be confirmatory, some primary has a test or interval rule, and
+    every primary is prospective on test rows of known provenance."""
     primaries = [endpoint for endpoint in lock.endpoints.items if endpoint.role == "primary"]
     labels = [evidence_of(history, lock, endpoint, False, expected) for endpoint in primaries]
     return (
@@ -135,13 +140,15 @@ def _reads_test_rows(lock: Lock, endpoint: Endpoint) -> bool:
 
 def _reanalyses(lock: Lock, name: str) -> bool:
     """Whether a table is made from an earlier study's rows, with no prompt or row of this one."""
-    spec, table = lock.measurement(name), lock.tables[name]
-    return spec.kind == "python" and bool(spec.reads) and not (table.model or table.reads)
+    spec = lock.measurement(name)
+    table = lock.tables[name]
+    return isinstance(spec, Python) and bool(spec.reads) and not (table.model or table.reads)
 
 
 def _gathered_elsewhere(lock: Lock, name: str) -> bool:
     """Whether a table is attached, or computed from nothing but files that predate the freeze."""
-    spec, table = lock.measurement(name), lock.tables[name]
-    if spec.kind == "python":
+    spec = lock.measurement(name)
+    table = lock.tables[name]
+    if isinstance(spec, Python):
         return bool(spec.files) and not (table.model or spec.reads)
     return table.provenance == "attached"

@@ -76,10 +76,8 @@ def _effect(endpoint: Endpoint, result: Json) -> float | None:
 def _estimate_noise(
     lock: Lock, endpoint: Endpoint, load: Load, noisy: dict[str, dict[str, float]]
 ) -> float:
-    stream, stated = (
-        Stream(lock.protocol.seed, endpoint.id, "noise"),
-        estimates(lock, endpoint, load),
-    )
+    stream = Stream(lock.protocol.seed, endpoint.id, "noise")
+    stated = estimates(lock, endpoint, load)
     stored = {
         name: load(lock.tables[name].part_of or name).select(list(columns))[
             loaded_places(lock, name)

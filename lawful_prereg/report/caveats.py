@@ -9,6 +9,7 @@ _SCALES = {"auc": "AUC", "spearman": "rho", "macro_f1": "macro-F1", "fleiss_kapp
 
 
 def false_passes_text(found: Json) -> str:
+    """A `FalsePasses` record as a clause."""
     return (
         f"with no effect it passes {found['rate']:.1%} of {found['draws']:,} simulated studies in "
         f"the worst world ({found['world']}); its level is {100 * found['level']:g}%"
@@ -16,8 +17,11 @@ def false_passes_text(found: Json) -> str:
 
 
 def power_text(power: Json) -> str:
+    """A `Power` record as a clause."""
     statistic = _SCALES.get(power["statistic"], power["statistic"])
-    chance = f"{'roughly ' * power['approximate']}{power['chance']:.0%} power"
+    chance = f"{power['chance']:.0%} power"
+    if power["approximate"]:
+        chance = f"roughly {chance}"
     if power["effect"] is None:
         return f"at most {chance}, however large the effect"
     if power["beyond"] is not None:
@@ -57,8 +61,10 @@ def answer_lines(results: Json) -> Iterator[str]:
     """How much the scored answers were in play."""
     for name, found in results.get("answers", {}).items():
         mass = f"{100 * found['mass']:.3g}% of the probability"
+        if found["mass"] < LOW_MASS:
+            mass = f"only {mass}"
         yield (
-            f"The answers of {name} held {'only ' * (found['mass'] < LOW_MASS)}{mass}, and one "
+            f"The answers of {name} held {mass}, and one "
             f"began with the top token in {found['top']:.0%} of {found['rows']:,} rows"
         )
 

@@ -15,6 +15,7 @@ from lawful_prereg.report.markup import render
 from lawful_prereg.report.measurement_charts import measurement_charts
 from lawful_prereg.report.tables import by_role, endpoint_frame, endpoint_latex
 from lawful_prereg.seal.history import History
+from lawful_prereg.spec.circuit import TorchModel
 from lawful_prereg.spec.lock import Lock
 from lawful_prereg.store.records import Records
 from lawful_prereg.store.spreadsheet import to_csv
@@ -29,12 +30,14 @@ def build_report(history: History, results: Json, audit: Json) -> dict[str, byte
     }
 
     def figure(chart: Chart) -> Json:
-        drawn, stem = draw(chart), f"{FIGURES}/{chart.name}"
+        drawn = draw(chart)
+        stem = f"{FIGURES}/{chart.name}"
         files.update({f"{stem}.svg": drawn.svg, f"{stem}.pdf": drawn.pdf})
         svg = base64.b64encode(drawn.svg).decode()
         return {"caption": chart.caption, "stem": stem, "inches": drawn.inches, "svg": svg}
 
-    lock, locks = history.governing, [*history.locks, history.governing]
+    lock = history.governing
+    locks = [*history.locks, history.governing]
     defined = {e.id: (k, e) for k in locks for e in k.endpoints.items}
     loaders = {k.version: loader(history, k) for k in locks}
     endpoints = [
@@ -61,8 +64,8 @@ def build_report(history: History, results: Json, audit: Json) -> dict[str, byte
 
 def _measurement(history: History, lock: Lock, name: str, results: Json) -> dict[str, Any]:
     circuit = results.get("circuits", {}).get(name)
-    if circuit:
-        charts = circuit_charts(name, circuit, getattr(lock.protocol.model, "components", []))
+    if circuit and isinstance(network := lock.protocol.model, TorchModel):
+        charts = circuit_charts(name, circuit, network.components)
     else:
         columns = lock.tables[name].columns
         vectors = [value for value, column in columns.items() if column.type == "vector"]
@@ -78,8 +81,10 @@ def _reason(lock: Lock, results: Json) -> str:
         missed = [name for name in ruled if results["endpoints"][name]["verdict"] != "pass"]
         if ruled:
             parts.append(f"{len(ruled) - len(missed)} of {counted(len(ruled), noun)} passed")
-            parts[-1] += f" (not {', '.join(missed)})" * bool(missed)
-            parts += ["That voids the study"] * (role == "validity" and bool(missed))
+        if missed:
+            parts[-1] += f" (not {', '.join(missed)})"
+        if missed and role == "validity":
+            parts.append("That voids the study")
     if results["verdict"] == "descriptive":
         parts.append("The study has no primary endpoint, or one without a rule")
     return " ".join(f"{part}." for part in parts)

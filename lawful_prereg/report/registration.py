@@ -23,6 +23,7 @@ def plain(text: object) -> str:
 
 
 def registration(history: History) -> str:
+    """The lock in force as Markdown for a public registry, with the ledger's head."""
     return "\n\n".join(_sections(history)) + "\n"
 
 

@@ -23,10 +23,12 @@ _WRONG_PATH = errno.ENOENT, errno.ENOTDIR, errno.EINVAL, errno.ELOOP, errno.ENAM
 
 
 def digest_bytes(data: bytes) -> str:
+    """The SHA-256 of some bytes, as `sha256:HEX`."""
     return "sha256:" + hashlib.sha256(data).hexdigest()
 
 
 def digest_file(path: Path) -> str:
+    """The SHA-256 of a file's bytes, which are read a block at a time."""
     with path.open("rb") as stream:
         return "sha256:" + hashlib.file_digest(stream, "sha256").hexdigest()
 
@@ -48,6 +50,7 @@ def as_hashed(path: Path, digest: str) -> bytes | None:
 
 
 def digest_json(value: Any) -> str:
+    """The SHA-256 of a value's canonical JSON, so that key order and spacing do not matter."""
     try:
         return digest_bytes(rfc8785.dumps(value))
     except (rfc8785.CanonicalizationError, UnicodeError) as error:
@@ -55,6 +58,7 @@ def digest_json(value: Any) -> str:
 
 
 def read_text(path: Path, name: str, limit: int = MAX_JSON_BYTES) -> str:
+    """A UTF-8 file's text. `name` is what a message calls the file."""
     try:
         if path.exists() and not path.is_file():
             raise InvalidInput(f"{name}: is not a file")
@@ -70,6 +74,7 @@ def read_text(path: Path, name: str, limit: int = MAX_JSON_BYTES) -> str:
 
 
 def read_json(path: Path, name: str, limit: int = MAX_JSON_BYTES, depth: int = MAX_DEPTH) -> Any:
+    """A JSON file's content, parsed as strictly as `loads` does."""
     return loads(read_text(path, name, limit), name, depth)
 
 
@@ -101,7 +106,8 @@ def loads(text: str, name: str, depth: int = MAX_DEPTH) -> Any:
 
 def _cause(error: json.JSONDecodeError) -> str:
     """The usual slips in the user's terms, or else what the parser said."""
-    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    before = error.doc[: error.pos].rstrip()
+    rest = error.doc[error.pos :]
     if rest.startswith(("<<<<<<<", "=======", ">>>>>>>")):
         return "Git has marked a merge conflict; resolve it"
     if rest.startswith(("//", "/*", "#")):

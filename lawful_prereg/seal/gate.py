@@ -11,6 +11,7 @@ from lawful_prereg.seal.layout import StudyPaths
 from lawful_prereg.seal.model_files import model_changes
 from lawful_prereg.seal.pins import draft_changes, pinned_file_changes
 from lawful_prereg.spec.lock import PinnedModel
+from lawful_prereg.spec.measurements import Python
 
 _KEY = object()
 
@@ -74,7 +75,7 @@ def _require_exact_data(history: History) -> None:
     """The user's own code reads its data files itself, so their line ends could change its rows."""
     lock = history.lock
     for spec in lock.protocol.measurements:
-        for name in spec.files if spec.kind == "python" and history.unsealed() else ():
+        for name in spec.files if isinstance(spec, Python) and history.unsealed() else ():
             if digest_file(history.paths.root / name) != lock.files[name]:
                 raise Unreadable(
                     f"{name}: Git has converted its line ends; clone with `-c core.autocrlf=false`"
@@ -82,5 +83,6 @@ def _require_exact_data(history: History) -> None:
 
 
 def require_frozen_model(model: PinnedModel, folder: Path) -> None:
+    """Refuse a folder whose files are not those that the lock pinned."""
     if changes := list(model_changes(model, folder)):
         raise Refused("the model is not the one that was frozen; restore its files:", *changes)

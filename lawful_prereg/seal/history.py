@@ -67,10 +67,13 @@ class Progress:
 
     @property
     def has_output(self) -> bool:
+        """Whether any of its rows, or of a search's trace, are stored."""
         return bool(self.chunks) or any(name.startswith(TRACE) for name in self.files)
 
 
 class History:
+    """A study's ledger and locks, verified, with what they say of each measurement."""
+
     def __init__(self, paths: StudyPaths) -> None:
         """Read and verify the ledger and the locks. Record files are left to `altered`."""
         if not paths.frozen.exists():
@@ -91,9 +94,11 @@ class History:
 
     @property
     def lock(self) -> Lock:
+        """The lock in force: the latest."""
         return self.locks[-1]
 
     def progress(self, measurement: str, lock: Lock | None = None) -> Progress:
+        """What is stored of a measurement's attempt under `lock`, or under the lock in force."""
         attempts = (lock or self.lock).attempts
         if measurement not in attempts:
             raise InvalidInput(
@@ -103,16 +108,19 @@ class History:
         return self._attempts[measurement, attempts[measurement].number]
 
     def unsealed(self, lock: Lock | None = None) -> list[str]:
+        """The tables of `lock`, or of the lock in force, that are not complete."""
         return [name for name in (lock or self.lock).tables if not self.progress(name, lock).sealed]
 
     @property
     def state(self) -> State:
+        """How far the study has got, in the words that an amendment records."""
         if not self.unsealed():
             return "sealed"
         return "run in part" if self._first_output else "nothing run"
 
     @property
     def has_output(self) -> bool:
+        """Whether any row has been stored under any lock."""
         return self._first_output is not None
 
     @property
@@ -122,6 +130,7 @@ class History:
 
     @property
     def last_result(self) -> events.Entry:
+        """The latest freeze, amendment, seal or attachment."""
         return self.ledger.last_result
 
     def commit(self, event: events.Event) -> events.Entry:
@@ -141,7 +150,8 @@ class History:
     def amended(self, lock: Lock) -> "History":
         """This history as it would be with one more lock. Nothing is written."""
         then = copy.copy(self)
-        then.locks, then._attempts = list(self.locks), dict(self._attempts)
+        then.locks = list(self.locks)
+        then._attempts = dict(self._attempts)
         then._enact(lock)
         return then
 
@@ -185,7 +195,8 @@ class History:
         known = {paths.ledger, *(paths.lock(lock.version) for lock in self.locks)}
         found = files_under(paths.frozen) | files_under(paths.records)
         open_folders = {self.progress(name).folder for name in self.unsealed()}
-        left, foreign = [], []
+        left = []
+        foreign = []
         for path in sorted(found - known - self.committed().keys()):
             whole = path.with_name(path.name.removesuffix(PARTIAL))
             if (
@@ -218,65 +229,80 @@ class History:
         return lock is not None and lock.parent == self.digests[-1]
 
     def extra(self, files: list[Path]) -> list[str]:
+        """A problem for each of these files, which the ledger does not know."""
         ledger = self.paths.name(self.paths.ledger)
         return [
             f"{self.paths.name(path)}: is not in {ledger}; move it away, or restore the ledger"
             for path in files
         ]
 
-    def _apply(self, entry: events.Entry) -> None:
-        def require(holds: object, problem: str) -> None:
-            if not holds:
-                place = f"{self.paths.name(self.paths.ledger)}: line {entry.seq + 1}"
-                raise Refused(f"{place}: {problem}; {RESTORE}")
+    def _require(self, holds: object, entry: events.Entry, problem: str) -> None:
+        if not holds:
+            place = f"{self.paths.name(self.paths.ledger)}: line {entry.seq + 1}"
+            raise Refused(f"{place}: {problem}; {RESTORE}")
 
+    def _apply(self, entry: events.Entry) -> None:
+        """Take in the next entry, and refuse it if it breaks the order that this module states."""
         body = entry.body
-        require(isinstance(body, events.Freeze) == (entry.seq == 0), "the freeze must come first")
+        opens = entry.seq == 0
+        self._require(isinstance(body, events.Freeze) == opens, entry, "the freeze must come first")
         match body:
             case events.Freeze() | events.Amend():
-                require(body.version == len(self.locks) + 1, "skips or repeats a version")
-                self.existed += [self.state] if self.locks else []
+                self._require(
+                    body.version == len(self.locks) + 1, entry, "skips or repeats a version"
+                )
+                if self.locks:
+                    self.existed.append(self.state)
                 self._add_lock(body)
             case events.Start():
-                require(body.version == self.lock.version, "starts a lock that is not in force")
-                require(body.exposure.keys() <= self.lock.tables.keys(), "starts an unknown table")
+                in_force = body.version == self.lock.version
+                self._require(in_force, entry, "starts a lock that is not in force")
+                known = body.exposure.keys() <= self.lock.tables.keys()
+                self._require(known, entry, "starts an unknown table")
                 self._environment = body.environment
                 for name in body.exposure:
                     if self.next_start_begins(name):
                         self.progress(name).begun = entry
-            case (
-                events.Part() | events.Blind() | events.Attach() | events.Seal() | events.Recheck()
-            ):
-                attempt = self.lock.attempts.get(body.measurement)
-                require(
-                    attempt and (attempt.number, attempt.binding) == (body.attempt, body.binding),
-                    "is bound to another measurement",
-                )
-                progress, table = (
-                    self.progress(body.measurement),
-                    self.lock.tables[body.measurement],
-                )
-                attached = isinstance(body, events.Blind | events.Attach)
-                require(not progress.sealed, "follows the seal")
-                require(attached == (table.provenance == "attached"), "has the wrong provenance")
-                require(attached or progress.begun, "comes before any start")
-                if isinstance(body, events.Stored):
-                    require(body.file not in progress.files, "commits a file twice")
-                    progress.files[body.file] = body
-                    environment = getattr(body, "environment", self._environment)
-                    if not isinstance(body, events.Blind) and progress.environments[-1:] != [
-                        environment
-                    ]:
-                        progress.environments.append(environment)
-                    if body.chunk is not None:
-                        require(body.chunk not in progress.chunks, "commits a chunk twice")
-                        progress.chunks[body.chunk] = body
-                    if body.chunk is not None or body.file.startswith(TRACE):
-                        self._first_output = self._first_output or self.lock
-                if isinstance(body, events.Seal | events.Attach):
-                    whole = sorted(progress.chunks) == list(range(len(table.chunks)))
-                    require(whole, "seals records that are not the planned ones")
-                    progress.begun, progress.sealed = progress.begun or entry, True
+            case events.Recover() | events.Proof():
+                pass
+            case _:
+                self._apply_to_records(entry, body)
+
+    def _apply_to_records(
+        self, entry: events.Entry, body: events.Stored | events.Seal | events.Recheck
+    ) -> None:
+        """Take in an entry about one attempt at a measurement."""
+        attempt = self.lock.attempts.get(body.measurement)
+        bound = attempt and (attempt.number, attempt.binding) == (body.attempt, body.binding)
+        self._require(bound, entry, "is bound to another measurement")
+        progress = self.progress(body.measurement)
+        table = self.lock.tables[body.measurement]
+        attached = isinstance(body, events.Blind | events.Attach)
+        self._require(not progress.sealed, entry, "follows the seal")
+        self._require(
+            attached == (table.provenance == "attached"), entry, "has the wrong provenance"
+        )
+        self._require(attached or progress.begun, entry, "comes before any start")
+        if isinstance(body, events.Stored):
+            self._add_file(entry, body, progress)
+        if isinstance(body, events.Seal | events.Attach):
+            whole = sorted(progress.chunks) == list(range(len(table.chunks)))
+            self._require(whole, entry, "seals records that are not the planned ones")
+            progress.begun = progress.begun or entry
+            progress.sealed = True
+
+    def _add_file(self, entry: events.Entry, body: events.Stored, progress: Progress) -> None:
+        """Note a committed file, the chunk that it holds, and the software that wrote it."""
+        self._require(body.file not in progress.files, entry, "commits a file twice")
+        progress.files[body.file] = body
+        environment = body.environment if isinstance(body, events.Attach) else self._environment
+        if not isinstance(body, events.Blind) and progress.environments[-1:] != [environment]:
+            progress.environments.append(environment)
+        if body.chunk is not None:
+            self._require(body.chunk not in progress.chunks, entry, "commits a chunk twice")
+            progress.chunks[body.chunk] = body
+        if body.chunk is not None or body.file.startswith(TRACE):
+            self._first_output = self._first_output or self.lock
 
     def _add_lock(self, event: events.Locking) -> None:
         path = self.paths.lock(event.version)

@@ -26,6 +26,7 @@ _LITTER = re.compile(
 
 
 def checked_name(name: str, what: str) -> str:
+    """`name`, if it is safe as a file name. `what` says in a message what it names."""
     if not re.fullmatch(NAME, name):
         raise InvalidInput(f"{what} {show(name)}: use up to 100 letters, digits, '-' and '_'")
     return name
@@ -65,10 +66,12 @@ def files_under(folder: Path) -> set[Path]:
 
 
 def frozen_studies(root: Path) -> list[str]:
+    """The names of the workspace's `.frozen` folders, sorted."""
     return sorted(p.stem for p in root.glob("protocols/*.frozen") if re.fullmatch(NAME, p.stem))
 
 
 def all_studies(root: Path) -> list[str]:
+    """The names of the workspace's drafts and frozen studies, sorted."""
     drafts = (p.stem for p in root.glob("protocols/*.json") if re.fullmatch(NAME, p.stem))
     return sorted({*drafts, *frozen_studies(root)})
 
@@ -82,6 +85,8 @@ def misnamed_drafts(root: Path) -> list[str]:
 
 @dataclass(frozen=True)
 class StudyPaths:
+    """The places of one study's files in the workspace at `root`."""
+
     root: Path
     study: str
     folder: str | None = None
@@ -96,39 +101,49 @@ class StudyPaths:
 
     @property
     def draft(self) -> Path:
+        """The protocol that the user edits."""
         return self.root / "protocols" / f"{self.study}.json"
 
     @property
     def frozen(self) -> Path:
+        """The folder of its locks, ledger and proofs."""
         return self.root / "protocols" / f"{self.folder or self.study}.frozen"
 
     @property
     def ledger(self) -> Path:
+        """The file that commits all the others."""
         return self.frozen / "ledger.jsonl"
 
     @property
     def proofs(self) -> Path:
+        """The folder of its signatures and timestamps."""
         return self.frozen / "proofs"
 
     @property
     def records(self) -> Path:
+        """The folder of its raw rows and arrays."""
         return self.root / "records" / self.study
 
     @property
     def analysis(self) -> Path:
+        """The folder of its results and report."""
         return self.root / "analysis" / self.study
 
     @property
     def scratch(self) -> Path:
+        """The folder for what is never shared, such as the writer's lock."""
         return self.root / SCRATCH / self.study
 
     def lock(self, version: int) -> Path:
+        """The lock file of a version, counted from 1."""
         return self.frozen / f"{version:04}.lock.json"
 
     def attempt(self, measurement: str, number: int) -> Path:
+        """The folder of one attempt at a measurement, counted from 1."""
         return self.records / measurement / f"{number:04}"
 
     def name(self, path: Path) -> str:
+        """A path as messages and bundles give it: from the root, with forward slashes."""
         return path.relative_to(self.root).as_posix()
 
 
@@ -148,6 +163,7 @@ def write_whole(path: Path, data: bytes) -> None:
 
 
 def make_folder(folder: Path) -> None:
+    """Make a folder and its parents so that they survive a power cut."""
     if not folder.is_dir():
         make_folder(folder.parent)
         folder.mkdir(exist_ok=True)

@@ -24,6 +24,8 @@ _CONFLICT = (
 
 
 class Ledger:
+    """A study's entries in order, each of which holds the digest of the one before."""
+
     def __init__(self, path: Path, study: str) -> None:
         """An empty ledger. `read` fills one from its file."""
         self.path, self.study = path, study
@@ -35,6 +37,7 @@ class Ledger:
 
     @classmethod
     def read(cls, path: Path, study: str, name: str) -> "Ledger":
+        """Read a study's ledger and verify its chain. `name` is what a message calls the file."""
         ledger = cls(path, study)
         if not path.is_file():
             raise Refused(f"{name}: is missing; {RESTORE}")
@@ -44,7 +47,9 @@ class Ledger:
         if (owner := study_named_in(path)) not in (None, study):
             raise misnamed(path.parent, str(owner))
         if _is_json(rest):  # Whole, though it has lost its line end.
-            lines, rest, ledger._open_line = [*lines, rest], b"", True
+            lines = [*lines, rest]
+            rest = b""
+            ledger._open_line = True
         for number, line in enumerate(lines, 1):
             try:
                 ledger.entries.append(ledger._verified(line, f"{name}: line {number}"))
@@ -58,6 +63,7 @@ class Ledger:
 
     @property
     def head(self) -> str:
+        """The last entry's digest, which stands for the whole ledger."""
         return self.entries[-1].digest
 
     @property
@@ -75,6 +81,7 @@ class Ledger:
         return bool(self.torn) and start.encode().startswith(written[: len(start)])
 
     def find(self, digest: str) -> Entry | None:
+        """The entry with this digest, if there is one."""
         return next((entry for entry in self.entries if entry.digest == digest), None)
 
     def _verified(self, line: bytes, place: str) -> Entry:
@@ -104,7 +111,9 @@ class Ledger:
             "previous": previous,
         }
         raw["digest"] = digest_json(raw)
-        line = b"\n" * self._open_line + json.dumps(raw, allow_nan=False).encode() + b"\n"
+        line = json.dumps(raw, allow_nan=False).encode() + b"\n"
+        if self._open_line:  # The last entry has lost its line end.
+            line = b"\n" + line
         with self.path.open("ab") as stream:
             stream.truncate(self._size)
             stream.write(line)
@@ -132,6 +141,7 @@ def study_named_in(path: Path) -> str | None:
 
 
 def misnamed(folder: Path, owner: str) -> Unreadable:
+    """The error for a `.frozen` folder that holds the study `owner` under another name."""
     return Unreadable(
         f"protocols/{folder.name}: holds the study {owner}, and a frozen study keeps its name. If "
         f"it was renamed, name its draft and folders {owner} again; if it is a copy for a new "

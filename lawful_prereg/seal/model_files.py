@@ -33,6 +33,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 def model_files(folder: Path) -> list[Path]:
+    """The files of a model's folder that loading it can read."""
     return sorted({p for pattern in MODEL_FILES for p in folder.glob(pattern) if p.is_file()})
 
 
@@ -44,6 +45,7 @@ def require_content(path: Path) -> None:
 
 
 def pin_model_files(folder: Path) -> dict[str, ModelFile]:
+    """The digests of those files, by name."""
     return {
         path.name: ModelFile(digest=digest_file(path), canonical=_content_digest(path))
         for path in model_files(folder)

@@ -19,6 +19,7 @@ _LFS_POINTER = b"version https://git-lfs."
 
 
 def read_source(paths: StudyPaths, name: str) -> Source:
+    """A protocol or manifest as a lock quotes it: its content and that content's digest."""
     content = source_content(paths, name)
     return Source(digest=digest_json(content), content=content)
 
@@ -70,17 +71,17 @@ def lock_changes(before: Lock, after: Lock) -> list[str]:
     so their wording is part of the ledger's format."""
 
     def inputs(lock: Lock) -> dict[str, Any]:
-        models = {
-            f"model {model.id}" + f" as {alias}" * (len(lock.models) > 1): {
-                name: f.canonical or f.digest for name, f in model.files.items()
-            }
-            for alias, model in lock.models.items()
-        }
+        models = {}
+        for alias, model in lock.models.items():
+            place = f"model {model.id} as {alias}" if len(lock.models) > 1 else f"model {model.id}"
+            models[place] = {name: f.canonical or f.digest for name, f in model.files.items()}
         chosen = {f"{k.selection} of {k.study}": k.chosen for k in lock.links if k.selection}
         sources = {name: source.content for name, source in lock.sources.items()}
         return sources | lock.files | models | chosen
 
-    old, new, lines = inputs(before), inputs(after), []
+    old = inputs(before)
+    new = inputs(after)
+    lines = []
     for name in sorted(old.keys() | new.keys()):
         if name in old and name in new:
             lines += [f"{name}: {line}" for line in differences(old[name], new[name])]
@@ -89,5 +90,6 @@ def lock_changes(before: Lock, after: Lock) -> list[str]:
     for method in sorted(before.methods.keys() | after.methods.keys()):
         if (was := before.version_of(method)) != (now := after.version_of(method)):
             lines.append(f"the version of {method}: was {was}, is now {now}")
-    more = len(lines) - _CHANGES_STORED
-    return lines[:_CHANGES_STORED] + [f"... and {more} more, which the locks hold"] * (more > 0)
+    if (more := len(lines) - _CHANGES_STORED) > 0:
+        return [*lines[:_CHANGES_STORED], f"... and {more} more, which the locks hold"]
+    return lines

@@ -24,6 +24,7 @@ def _call(*command: str | Path, given: bytes = b"") -> subprocess.CompletedProce
 
 
 def sign(subject: str, key: Path) -> bytes:
+    """An SSH signature of a digest, made by `ssh-keygen` with this key."""
     done = _call("ssh-keygen", "-Y", "sign", "-n", NAMESPACE, "-f", key, given=subject.encode())
     if done.returncode:
         raise InvalidInput(
@@ -50,6 +51,7 @@ def is_proof_of(subject: str, file: Path) -> bool:
 
 
 def timestamp_query(subject: str) -> bytes:
+    """The RFC 3161 request that asks an authority to date a digest."""
     done = _call("openssl", "ts", "-query", "-sha256", "-cert", "-digest", _hex(subject))
     if done.returncode or not done.stdout:
         raise _unfit("make a timestamp query")

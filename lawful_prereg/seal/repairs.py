@@ -29,7 +29,8 @@ def informed(before: Lock, after: Lock, with_output: Collection[str]) -> set[str
     together = [before.tables_behind(endpoint) for endpoint in before.endpoints.items]
 
     def bears_on(seen: str, name: str) -> bool:
-        one, other = before.tables[seen], before.tables[name]
+        one = before.tables[seen]
+        other = before.tables[name]
         return one.use == "test" and bool(
             seen in before.with_sources([name])
             or any(seen in tables and name in tables for tables in together)

@@ -33,8 +33,9 @@ def writing(history: History) -> Iterator[History]:
     paths = history.paths
     name = paths.name(paths.ledger)
     with exclusive(paths):
-        history.ledger, read = Ledger.read(paths.ledger, paths.study, name), history.ledger
-        if history.ledger.head != read.head:
+        head_when_read = history.ledger.head
+        history.ledger = Ledger.read(paths.ledger, paths.study, name)
+        if history.ledger.head != head_when_read:
             raise Refused(f"another process has just written {paths.study}; try again")
         left, foreign = history.uncommitted()
         if foreign:

@@ -13,6 +13,7 @@ from lawful_prereg.seal.writer import exclusive
 
 
 def analyze(paths: StudyPaths, check: bool) -> dict[str, Any]:
+    """Rebuild the results and store them or, with `check`, compare them with those stored."""
     history = History(paths)
     require_intact(history)
     results = build_results(history)

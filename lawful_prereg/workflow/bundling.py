@@ -27,7 +27,8 @@ def bundle(paths: StudyPaths, file: Path, force: bool) -> dict[str, Any]:
     """The study, those that it builds on, and the locks and ledgers of its siblings."""
     if file.suffix.lower() != ".zip":
         raise InvalidInput(f"{file.name}: the name must end in .zip")
-    auditor, history = Auditor(Trust()), History(paths)
+    auditor = Auditor(Trust())
+    history = History(paths)
     require_intact(history)
     if broken := auditor.audit(paths).broken:
         raise Refused(*broken)

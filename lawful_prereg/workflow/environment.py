@@ -11,6 +11,7 @@ from lawful_prereg.spec.ledger import Environment
 
 
 def environment(model: bool = False) -> Environment:
+    """The versions of this package, Python and the libraries; with `model`, torch's too."""
     libraries = ("numpy", "polars", *(("torch", "transformers", "tokenizers") if model else ()))
     return {
         "lawful_prereg": lawful_prereg.__version__,

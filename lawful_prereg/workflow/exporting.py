@@ -19,6 +19,7 @@ _GROUP_BYTES = 4 << 20
 
 
 def export(paths: StudyPaths, measurement: str, file: Path, force: bool) -> dict[str, Any]:
+    """Write a sealed measurement's rows as CSV or Parquet, by the file's ending."""
     if (kind := file.suffix.lower()) not in (".csv", ".parquet"):
         raise InvalidInput(f"{file.name}: the name must end in .csv or .parquet")
     history = History(paths)

@@ -21,6 +21,7 @@ _HASHED = [*(f"{folder}/** -text" for folder in FOLDERS), "*.safetensors -text"]
 
 
 def init(root: Path) -> None:
+    """Make a workspace's folders and Git settings, and keep whatever is there."""
     for folder in FOLDERS:
         make_folder(root / folder)
     _add_lines(root / ".gitattributes", _HASHED)

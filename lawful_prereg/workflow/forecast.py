@@ -29,7 +29,8 @@ class Outlook:
 
 def forecast(history: History, lock: Lock) -> tuple[list[str], bool]:
     """Sentences on what `lock` would do as the next version, and whether that is any harm."""
-    now, then = _outlook(history), _outlook(history.amended(lock))
+    now = _outlook(history)
+    then = _outlook(history.amended(lock))
     lost = ", ".join(sorted(then.abandoned - now.abandoned))
     if then.void and not now.void:
         return [

@@ -20,10 +20,12 @@ from lawful_prereg.workflow.forecast import forecast
 
 
 def check(paths: StudyPaths) -> Json:
+    """Describe the lock that `freeze` or `amend` would write, or refuse as they would."""
     return _describe(paths, build_plan(paths, History(paths) if paths.frozen.exists() else None))
 
 
 def freeze(paths: StudyPaths) -> Json:
+    """Write the first lock and open the ledger. A study that is frozen is left as it is."""
     if paths.frozen.exists() or files_under(paths.records):
         history = History(paths)
         if changes := list(draft_changes(paths, history.lock)):
@@ -58,7 +60,8 @@ def amend(paths: StudyPaths, reason: str, yes: bool | Callable[[list[str]], bool
         raise InvalidInput(
             *outlook, "Nothing was amended. To accept this, give --yes (in Python, yes=True)"
         )
-    existing, described = history.state, _describe(paths, plan)
+    existing = history.state
+    described = _describe(paths, plan)
     protect_line_ends(paths.root, plan.lock)
     with writing(history):
         replace_analysis(
@@ -78,6 +81,8 @@ def amend(paths: StudyPaths, reason: str, yes: bool | Callable[[list[str]], bool
 
 
 def diff(paths: StudyPaths, version: int | None) -> Json:
+    """How the draft differs from the lock in force or, with `version`, what that amendment
+    changed."""
     history = History(paths)
     if version is None:
         changes = list(draft_changes(paths, history.lock))
@@ -89,7 +94,8 @@ def diff(paths: StudyPaths, version: int | None) -> Json:
 
 
 def _describe(paths: StudyPaths, plan: Plan) -> Json:
-    lock, notes = plan.lock, plan.notes + plan.lock.notes
+    lock = plan.lock
+    notes = plan.notes + plan.lock.notes
     others, damaged = neighbours(paths, lock)
     notes += unknown_exposure(lock, damaged)
     for name, table in lock.tables.items():

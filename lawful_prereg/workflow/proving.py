@@ -18,6 +18,7 @@ _MOST_REPLY_BYTES = 1 << 20
 
 
 def sign(paths: StudyPaths, key: Path) -> dict[str, Any]:
+    """Commit an SSH signature of the latest freeze, amendment or seal."""
     history = verified_history(paths)
     signature = proofs.sign(history.last_result.digest, key.expanduser().resolve())
     return _commit(history, "signature", "sig", signature)
@@ -28,7 +29,8 @@ def timestamp(paths: StudyPaths, authority: str) -> dict[str, Any]:
     if not authority.startswith(("https://", "http://")):
         raise InvalidInput("authority: give the http or https address of an RFC 3161 service")
     history = verified_history(paths)
-    subject, kind = history.last_result.digest, {"Content-Type": "application/timestamp-query"}
+    subject = history.last_result.digest
+    kind = {"Content-Type": "application/timestamp-query"}
     try:
         request = urllib.request.Request(authority, proofs.timestamp_query(subject), kind)
         with urllib.request.urlopen(request, timeout=60) as response:

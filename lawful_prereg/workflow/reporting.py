@@ -36,7 +36,8 @@ def _write(paths: StudyPaths, folder: Path) -> dict[str, Any]:
         raise Refused(*audit.broken)
     if audit.unreadable:
         raise Unreadable(*audit.unreadable)
-    results, stored = audit.results, paths.analysis / outputs.RESULTS
+    results = audit.results
+    stored = paths.analysis / outputs.RESULTS
     if folder == paths.analysis and not stored.exists():
         outputs.replace_analysis(history, outputs.analysis_files(results))
     about_files = (*outputs.unchecked_report(paths), "no analysis is stored")

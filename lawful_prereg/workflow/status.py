@@ -38,7 +38,8 @@ _UNREADABLE = (
 
 def status(paths: StudyPaths, ledgers: Callable[[], list[Ledger | None]]) -> dict[str, Any]:
     """`ledgers` gives those of the whole workspace, with None for one that cannot be read."""
-    study, known = paths.study, dict[str, Any]()
+    study = paths.study
+    known = dict[str, Any]()
 
     def stands(state: str, command: str, **more: Any) -> dict[str, Any]:
         return {"study": study, "state": state, "next": f"lawful {command}"} | known | more
@@ -76,7 +77,7 @@ def status(paths: StudyPaths, ledgers: Callable[[], list[Ledger | None]]) -> dic
     if moved_on:
         known["problems"] = [f"its draft has moved on; `lawful diff {study}` shows how"]
     if due:
-        begun = any(getattr(body, "chunk", None) is not None for body in bodies)
+        begun = any(isinstance(body, events.Stored) and body.chunk is not None for body in bodies)
         command = f"attach {study} {due[0]} FILE" if attached else f"run {study}"
         blinded = {(b.measurement, b.attempt) for b in bodies if isinstance(b, events.Blind)}
         if (

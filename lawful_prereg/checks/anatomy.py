@@ -25,8 +25,7 @@ def matches_of(pipeline: steps.Pipeline) -> Iterator[Match]:
 
 def treatments_of(pipeline: steps.Pipeline) -> list[str]:
     """The columns whose levels the steps set against each other, such as the dose."""
-    comparing = steps.Contrast | steps.Along | steps.Multiply | steps.Project
-    names = [step.column for step in steps_of(pipeline) if isinstance(step, comparing)]
+    names = [step.treatment for step in steps_of(pipeline) if step.treatment]
     for match in matches_of(pipeline):
         names += [name for name, entry in match.items() if len(as_condition(entry).in_ or ()) == 1]
     return names

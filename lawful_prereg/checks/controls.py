@@ -59,7 +59,10 @@ def _sides(lock: Lock, ranking: RehearsedEndpoint) -> tuple[list[str], list[str]
 def _unmatched(own: list[Direction], controls: list[Direction]) -> Iterator[str]:
     some_random = any(isinstance(control, directions.RandomDirections) for control in controls)
     for recipe in own:
-        refitted = all(getattr(control, "of", None) == recipe.id for control in controls)
+        refitted = all(
+            isinstance(control, directions.ShuffledDirections) and control.of == recipe.id
+            for control in controls
+        )
         if isinstance(recipe, directions.DifferenceOfMeans) and not refitted:
             yield (
                 f"{recipe.id} is fitted to labels, and a direction fitted to meaningless labels "

@@ -42,7 +42,7 @@ def design_findings(
                 "controls (unit direction, a permutation test, a rule on p)",
             )
         comparisons = list(context.comparisons)
-        if column := getattr(endpoint.statistic, "column", None):
+        if column := endpoint.statistic_column:
             sheet = evaluation.curve.sheet
             comparisons.append(Comparison(sheet, sheet.column(column)))
         with problems.at(f"endpoint {endpoint.id}: nuisance"):

@@ -17,11 +17,11 @@ from typing import Any
 
 from lawful_prereg.checks.anatomy import adds_a_reference, constants_of
 from lawful_prereg.checks.rehearsed import RehearsedEndpoint
-from lawful_prereg.checks.trials import Trial, Trials, batches_draws, quicker, redoes_steps
+from lawful_prereg.checks.trials import Trial, Trials, batches_draws, quicker
 from lawful_prereg.checks.worlds import World, dependent_worlds
 from lawful_prereg.spec.conditions import Bounds
 from lawful_prereg.spec.endpoints import LEAST, Endpoint
-from lawful_prereg.spec.inference import Location, Score
+from lawful_prereg.spec.inference import Location, Score, StatesNull
 from lawful_prereg.spec.rehearsed import FalsePasses
 from lawful_prereg.stats.arrays import Undefined
 
@@ -82,7 +82,7 @@ def null_outcomes(rehearsed: RehearsedEndpoint) -> list[Outcome]:
     size = 10 * max(constants_of(endpoint, rehearsed.data_names), default=0.1)
     dependent = list(dependent_worlds(rehearsed))
     worlds = [World(), *dependent]
-    if redoes_steps(endpoint) and "p" in endpoint.pass_if and dependent:
+    if endpoint.redoes_steps and "p" in endpoint.pass_if and dependent:
         worlds = dependent  # Under independent noise such a test is exact.
     against_no_effect = _against_no_effect(endpoint, rehearsed)
     found: list[Outcome | None] = []
@@ -114,7 +114,7 @@ def _against_no_effect(endpoint: Endpoint, rehearsed: RehearsedEndpoint) -> Endp
     centre = 0.5 if method == "auc" else 0
     shifted = method in ("mean", "median") and adds_a_reference(endpoint, rehearsed.data_names)
     kept: dict[Any, Bounds] = {}
-    states_null = hasattr(endpoint.test, "null") and (shifted or endpoint.null != centre)
+    states_null = isinstance(endpoint.test, StatesNull) and (shifted or endpoint.null != centre)
     if "p" in rules and not states_null:
         kept["p"] = rules["p"]
     if not shifted:
@@ -207,8 +207,8 @@ def _run(
 
 def _cost(rehearsed: RehearsedEndpoint, endpoint: Endpoint) -> int:
     """Of one draw, roughly, in rows through the steps."""
-    resamples = getattr(endpoint.test, "resamples", 0) if "p" in endpoint.pass_if else 0
-    if redoes_steps(endpoint):
+    resamples = endpoint.test_resamples if "p" in endpoint.pass_if else 0
+    if endpoint.redoes_steps:
         return 40_000 + rehearsed.size * (1 + resamples // 8)
     if endpoint.interval and "p" not in endpoint.pass_if:
         resamples = endpoint.interval.resamples

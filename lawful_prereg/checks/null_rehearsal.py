@@ -13,7 +13,7 @@ from lawful_prereg.endpoints.sheet import group_ids
 from lawful_prereg.spec import steps
 from lawful_prereg.spec.array_steps import Classifier
 from lawful_prereg.spec.endpoints import Endpoint, EndpointSet
-from lawful_prereg.spec.inference import TwoGroups
+from lawful_prereg.spec.inference import Structured, TwoGroups
 from lawful_prereg.spec.lock import Finding
 from lawful_prereg.spec.rehearsed import NullRehearsal, Rehearsed
 
@@ -99,7 +99,7 @@ def _for_dependence(each: RehearsedEndpoint, shared: list[str]) -> Iterator[str]
             f"Hold out whole levels of {shared[0]}, and judge by a structured test whose `entity` "
             "is no finer than the label"
         )
-    if getattr(endpoint.test, "entity", None):
+    if isinstance(endpoint.test, Structured):
         yield f"Make {shared[0]} the test's `entity`, or name it in `within`"
     if isinstance(endpoint.statistic, TwoGroups) and shared[0] not in clusters and "." in shared[0]:
         yield (
@@ -148,7 +148,7 @@ def _for_bias(each: RehearsedEndpoint, outcome: Outcome) -> Iterator[str]:
             "All units share the error of the reference on which they are calibrated. Compare "
             "them with the reference rows as a second group"
         )
-    if each.is_data(getattr(endpoint.statistic, "column", None)):
+    if each.is_data(endpoint.statistic_column):
         yield "The value and the statistic's column share a measurement; give each its own"
     if outcome.world.tilt:
         yield "Noise alone reaches this bound; ask for more than chance gives"

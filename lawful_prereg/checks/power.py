@@ -16,7 +16,7 @@ import polars as pl
 
 from lawful_prereg.checks.false_passes import nominal_level
 from lawful_prereg.checks.rehearsed import RehearsedEndpoint
-from lawful_prereg.checks.trials import Trial, quicker, redoes_steps
+from lawful_prereg.checks.trials import Trial, quicker
 from lawful_prereg.endpoints.curve import Curve
 from lawful_prereg.endpoints.sample import draw_sample
 from lawful_prereg.endpoints.sheet import VALUE, Sheet, codes, first_rows, group_ids
@@ -58,11 +58,11 @@ def simulated_power(rehearsed: RehearsedEndpoint, tests_in_family: float) -> Pow
 
 def _on_unit_values(endpoint: Endpoint) -> Endpoint | None:
     """The endpoint, with a test of the unit values in place of one that redoes the steps."""
-    if not endpoint.test or not redoes_steps(endpoint):
+    if not endpoint.test or not endpoint.redoes_steps:
         return endpoint
     shared = endpoint.test.model_dump(include={"alternative", "resamples", "maximum"})
     test: inference.Test
-    if column := getattr(endpoint.statistic, "column", None):
+    if column := endpoint.statistic_column:
         test = inference.Permutation(method="permutation", relabel=column, **shared)
     elif endpoint.statistic.method == "mean":
         test = inference.SignFlip(method="sign_flip", **shared)

@@ -92,7 +92,7 @@ class RehearsedEndpoint:
     @cached_property
     def data_names(self) -> set[str]:
         """The names that can mean data in its steps."""
-        made = {getattr(step, "as_", VALUE) for step in steps_of(self.endpoint)}
+        made = {step.output_column for step in steps_of(self.endpoint)}
         read = {value for values in self.values_read.values() for value in values}
         return (made | read | {VALUE}) - self.evaluation.curve.sheet.planned
 

@@ -66,7 +66,7 @@ class Simulator:
         endpoint = rehearsed.endpoint
         treatments = [*treatments_of(endpoint), *filter(None, [endpoint.over])]
         treatments += ["layer"] if world.across_tables else []
-        moved = rehearsed.planned_as(getattr(endpoint.test, "relabel", ""))
+        moved = rehearsed.planned_as(endpoint.relabelled or "")
         return [self._numbered(frames, names, moved) for names in ([], treatments)]
 
     def _numbered(
@@ -123,7 +123,7 @@ class Simulator:
             return levels
         if column.type == "string":
             rows = self.rehearsed.rows[endpoint.from_]
-            truths = self.rehearsed.planned_as(getattr(endpoint.statistic, "column", ""))
+            truths = self.rehearsed.planned_as(endpoint.statistic_column or "")
             texts = [rows[name] for name in truths if rows[name].dtype == pl.String]
             return texts[0].drop_nulls().unique().sort().to_list() if texts else ["a", "b", "c"]
         return [False, True] if column.type == "boolean" else None

@@ -17,19 +17,11 @@ from lawful_prereg.endpoints.pipeline import run_pipeline
 from lawful_prereg.endpoints.sample import draw_sample
 from lawful_prereg.endpoints.sheet import DRAW, Sheet
 from lawful_prereg.errors import InvalidInput
-from lawful_prereg.spec import array_steps, steps
+from lawful_prereg.spec import steps
 from lawful_prereg.spec.endpoints import Endpoint
-from lawful_prereg.spec.inference import Shuffle, Structured
 from lawful_prereg.stats.arrays import Undefined
 from lawful_prereg.stats.stream import Stream
 
-_KEEP_DRAWS_APART = (
-    *(steps.Where, steps.Indicator, steps.Threshold, steps.Multiply, steps.Arithmetic, steps.Pair),
-    *(steps.Aggregate, steps.Contrast, steps.Along, steps.Calibrate, steps.Join, steps.Stack),
-    *(steps.Project, steps.Best, array_steps.Normalize, array_steps.Center, array_steps.Pairwise),
-    *(array_steps.Classifier, array_steps.Nearest, array_steps.Retrieval),
-)
-"""Steps that can take many draws as one table."""
 _ROWS_AT_ONCE = 1 << 18
 P = TypeVar("P", bound=steps.Pipeline)
 
@@ -74,20 +66,18 @@ def quicker(endpoint: Endpoint, level: float) -> Endpoint:
         update["interval"] = interval.model_copy(
             update={"resamples": min(enough, interval.resamples)}
         )
-    if endpoint.test and (resamples := getattr(endpoint.test, "resamples", None)):
-        enough = round((2 if redoes_steps(endpoint) else 10) / level) - 1
-        update["test"] = endpoint.test.model_copy(update={"resamples": min(enough, resamples)})
+    if endpoint.test and endpoint.test_resamples:
+        enough = round((2 if endpoint.redoes_steps else 10) / level) - 1
+        update["test"] = endpoint.test.model_copy(
+            update={"resamples": min(enough, endpoint.test_resamples)}
+        )
     return endpoint.model_copy(update=update)
-
-
-def redoes_steps(endpoint: Endpoint) -> bool:
-    return isinstance(endpoint.test, Structured | Shuffle)
 
 
 def batches_draws(endpoint: Endpoint) -> bool:
     """Whether the steps can be done once for many draws."""
-    batched = all(isinstance(step, _KEEP_DRAWS_APART) for step in steps_of(endpoint))
-    return batched and not redoes_steps(endpoint)
+    batched = all(step.traits.batchable for step in steps_of(endpoint))
+    return batched and not endpoint.redoes_steps
 
 
 def with_stable_scales(pipeline: P, data: set[str]) -> P:
@@ -125,7 +115,7 @@ class Trials:
         self._endpoint = with_stable_scales(endpoint, rehearsed.data_names)
         self._rehearsed, self._batched = rehearsed, batches_draws(endpoint)
         values = rehearsed.values_read
-        if not all(isinstance(step, _KEEP_DRAWS_APART) for step in steps_of(endpoint)):
+        if not all(step.traits.batchable for step in steps_of(endpoint)):
             values = {name: rehearsed.context.tables[name].values for name in values}
         self._simulator = Simulator(rehearsed, world, values)
         self._stream, self._done = Stream("null rehearsal"), 0

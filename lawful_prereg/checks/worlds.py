@@ -16,7 +16,6 @@ from lawful_prereg.checks.rehearsed import RehearsedEndpoint
 from lawful_prereg.endpoints.sheet import codes
 from lawful_prereg.spec import steps
 from lawful_prereg.spec.array_steps import Classifier
-from lawful_prereg.spec.inference import Shuffle, Structured
 
 _IN_SEQUENCE = re.compile(r"(.*[_-])?(step|epoch|checkpoint|iteration|time|day|position)s?")
 """Names of numeric keys whose neighbouring levels are alike."""
@@ -58,8 +57,8 @@ def dependent_worlds(rehearsed: RehearsedEndpoint) -> Iterator[World]:
             yield World(f"noise that drifts along {column}", drifts=column)
     if len(pipelines_of(endpoint)) > 1 and rehearsed.units_are("direction"):
         yield World("an effect of each direction that is its own", ("direction",), True)
-    association = rehearsed.is_data(getattr(endpoint.statistic, "column", None))
-    redone = isinstance(endpoint.test, Structured | Shuffle) and "p" in endpoint.pass_if
+    association = rehearsed.is_data(endpoint.statistic_column)
+    redone = endpoint.redoes_steps and "p" in endpoint.pass_if
     if not (association or redone) and any(len(found) > 1 for found in _numbers_read(rehearsed)):
         yield World("value columns that correlate", correlated=True)
 
@@ -83,7 +82,7 @@ def _sources(rehearsed: RehearsedEndpoint) -> list[str]:
     named += confounds
     candidates = [c for c in named if c in units.columns and units[c].n_unique() < len(units)]
     learns = any(isinstance(step, Classifier) for step in endpoint.steps)
-    if learns or isinstance(endpoint.test, Structured | Shuffle):
+    if learns or endpoint.redoes_steps:
         candidates += families + confounds  # Steps that are fitted or redone see every row.
     partitions = {_partition(rows[column]) for column in _tested(rehearsed)}
     found = []
@@ -132,7 +131,7 @@ def _goes_with(rows: pl.DataFrame, label: str, tested: str) -> bool:
 def _tested(rehearsed: RehearsedEndpoint) -> list[str]:
     """The columns whose effect is the hypothesis."""
     endpoint = rehearsed.endpoint
-    names = [getattr(endpoint.statistic, "column", None), getattr(endpoint.test, "relabel", None)]
+    names = [endpoint.statistic_column, endpoint.relabelled]
     names += [step.column for step in endpoint.steps if isinstance(step, Classifier)]
     for pair in rehearsed.context.comparisons:
         if pair.other and pair.column.partition(".")[0] != "donor" != pair.other.partition(".")[0]:

@@ -81,9 +81,9 @@ def unit_values(endpoint: Endpoint, curve: Curve) -> pl.DataFrame:
         "words",
         *endpoint.clusters,
         endpoint.leave_out,
-        getattr(endpoint.statistic, "column", None),
+        endpoint.statistic_column,
         *(endpoint.interval.strata if endpoint.interval else ()),
-        *getattr(endpoint.test, "within", ()),
+        *endpoint.blocks,
     ]
     found = (curve.sheet.find(name) for name in read if name)
     return curve.sheet.frame.select(list(dict.fromkeys([*curve.keys, *filter(None, found), VALUE])))

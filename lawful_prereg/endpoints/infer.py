@@ -11,7 +11,6 @@ from lawful_prereg.endpoints.sample import Sample
 from lawful_prereg.endpoints.structured import shuffled_null, structured_null
 from lawful_prereg.errors import InvalidInput
 from lawful_prereg.spec import inference
-from lawful_prereg.spec.array_steps import Classifier, GraphSimilarity, Nearest, Retrieval, Split
 from lawful_prereg.spec.endpoints import Endpoint
 from lawful_prereg.stats import METHODS, intervals, permutations, scores, signs, student
 from lawful_prereg.stats.arrays import per_group, snapped
@@ -119,11 +118,9 @@ def tests_of(
 
 
 def _chance_unknown(endpoint: Endpoint) -> bool:
-    """Whether a step leaves values whose null is not centred on 0, as an AUC's is not."""
-    uncentred = Retrieval | Classifier | Split | GraphSimilarity | Nearest
-    return isinstance(endpoint.test, inference.Shuffle) or any(
-        isinstance(step, uncentred) for step in endpoint.steps
-    )
+    """Whether "no effect" may not be the statistic's usual value, as after an `auc` step."""
+    shuffled = isinstance(endpoint.test, inference.Shuffle)
+    return shuffled or not all(step.traits.centred for step in endpoint.steps)
 
 
 def _test(
@@ -137,7 +134,7 @@ def _test(
     shared = first.sheet.keys(endpoint.units)
     if isinstance(test, inference.Permutation):
         shared.append(first.sheet.column(test.relabel))
-        if shared[-1] != first.sheet.column(getattr(endpoint.statistic, "column", "")):
+        if shared[-1] != first.sheet.column(endpoint.statistic_column or ""):
             raise InvalidInput(
                 "test.relabel must be the statistic's column; for a label that the steps read, "
                 "use the structured test"

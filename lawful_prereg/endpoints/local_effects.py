@@ -11,17 +11,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lawful_prereg.endpoints.context import Context
-from lawful_prereg.endpoints.row_steps import pair
 from lawful_prereg.endpoints.sheet import Sheet, first_rows
+from lawful_prereg.endpoints.steps.rows import pair
 from lawful_prereg.errors import InvalidInput
-from lawful_prereg.spec import array_steps, steps
+from lawful_prereg.spec import steps
 from lawful_prereg.spec.endpoints import Endpoint
 from lawful_prereg.stats.arrays import Codes, Floats, Ints, per_group
 
-_ROW_BY_ROW = steps.Indicator | steps.Threshold | steps.Multiply | steps.Arithmetic | steps.Join
-_GROUP_BY_GROUP = (
-    steps.Aggregate | steps.Contrast | array_steps.Retrieval | array_steps.AdjustedRand
-)
 _MOST_PATTERNS = 1 << 24
 """Of all sites together."""
 
@@ -97,11 +93,12 @@ def _trace(
         for step in endpoint.steps[once:]:
             if isinstance(step, steps.Pair):
                 fixed = pair(fixed, step, context)
-            elif isinstance(step, _GROUP_BY_GROUP):
-                if per_group(groups := context.groups(fixed, step.by)[1], units) is None:
+            elif step.reduces_by is not None:
+                _, groups = context.groups(fixed, step.reduces_by)
+                if per_group(groups, units) is None:  # It would split an earlier group.
                     return None
                 units = groups
-            elif not isinstance(step, _ROW_BY_ROW):
+            elif not step.traits.row_wise:
                 return None
         points = per_group(context.groups(fixed, [*context.apart])[1], units)
         clusters: Ints | None = np.arange(units.max() + 1)

@@ -54,6 +54,10 @@ class Sheet:
             raise InvalidInput(f"{show(data[0])} is data; only keys and labels can form groups")
         return columns
 
+    def key(self, name: str) -> str:
+        """The full name of one key or label. Raises InvalidInput if the column holds data."""
+        return self.keys([name])[0]
+
     def numbers(self, column: str = VALUE) -> Floats:
         if self.scalars(column).dtype == pl.String:
             raise InvalidInput(f"{show(column)} holds text, and a number is needed")

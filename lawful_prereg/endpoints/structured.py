@@ -43,7 +43,7 @@ def structured_null(
 ) -> tuple[Floats, bool]:
     """The statistic as [points, assignments], and whether those are all the assignments."""
     reading = [i for i, step in enumerate(endpoint.steps) if _reads(step, context.moving)]
-    if not reading and not meanings(getattr(endpoint.statistic, "column", ""), context.moving):
+    if not reading and not meanings(endpoint.statistic_column or "", context.moving):
         raise InvalidInput(f"nothing in this endpoint depends on {test.relabel}")
     if any(pipelines_in(endpoint.steps[i]) for i in reading):
         raise InvalidInput(f"a join cannot read {test.relabel}, which the null moves")

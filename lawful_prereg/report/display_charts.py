@@ -9,7 +9,7 @@ import polars as pl
 from lawful_prereg.endpoints.context import Context
 from lawful_prereg.endpoints.pipeline import run_steps
 from lawful_prereg.endpoints.sheet import OTHER, VALUE, meanings
-from lawful_prereg.endpoints.word_lists import SHOWN
+from lawful_prereg.endpoints.steps.word_lists import SHOWN
 from lawful_prereg.report.charts import Chart, Curves, Series, Stream, each_group
 from lawful_prereg.report.endpoint_charts import endpoint_chart
 from lawful_prereg.report.text import level

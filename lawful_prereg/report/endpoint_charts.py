@@ -6,7 +6,7 @@ import polars as pl
 
 from lawful_prereg.endpoints.matching import among
 from lawful_prereg.endpoints.sheet import VALUE, meanings
-from lawful_prereg.endpoints.word_lists import SHOWN
+from lawful_prereg.endpoints.steps.word_lists import SHOWN
 from lawful_prereg.report.charts import Chart, Curves, Grid, Panel, Series, Span, Strip, Strips
 from lawful_prereg.report.tables import interval
 from lawful_prereg.report.text import level

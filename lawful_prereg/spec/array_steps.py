@@ -4,24 +4,35 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from lawful_prereg.spec.base import Name, Spec, Text
-from lawful_prereg.spec.conditions import Columns, Match
+from lawful_prereg.spec.base import Name, Text
+from lawful_prereg.spec.base_step import BaseStep, Traits, for_each
+from lawful_prereg.spec.conditions import Columns, Match, describe_match
 
 
-class Normalize(Spec):
+class Normalize(BaseStep):
     """Scale each vector to length 1. A zero vector stays."""
 
     step: Literal["normalize"]
 
+    traits = Traits(batchable=True, centred=True)
 
-class Center(Spec):
+    def describe(self) -> str:
+        return "scale each vector to length 1"
+
+
+class Center(BaseStep):
     """Subtract each group's mean vector."""
 
     step: Literal["center"]
     by: Columns
 
+    traits = Traits(batchable=True, centred=True)
 
-class TextVectors(Spec):
+    def describe(self) -> str:
+        return f"subtract the mean vector{for_each(self.by)}"
+
+
+class TextVectors(BaseStep):
     """Replace the value by features of the prompt's text."""
 
     step: Literal["text_vectors"]
@@ -33,16 +44,33 @@ class TextVectors(Spec):
     max_features: int = Field(default=30_000, ge=1)
     """TF-IDF keeps the most frequent features, and on a tie the first in sorted order."""
 
+    traits = Traits(centred=True)
 
-class WordVectors(Spec):
+    def describe(self) -> str:
+        features = {
+            "word_tfidf": "TF-IDF of its words and word pairs",
+            "character_tfidf": "TF-IDF of its runs of 3 to 5 characters",
+            "word_set": "set of its words",
+            "word_count": "number of its distinct words",
+        }
+        fitted = f", fitted on the cohort {self.cohort}" if self.cohort else ""
+        return f"replace each prompt's value by the {features[self.features]}{fitted}"
+
+
+class WordVectors(BaseStep):
     """One vector for each group, with the summed value of each word as a coordinate."""
 
     step: Literal["vectors"]
     column: Text
     by: Columns
 
+    traits = Traits(centred=True)
 
-class Pairwise(Spec):
+    def describe(self) -> str:
+        return f"make a vector of the values by {self.column}{for_each(self.by)}"
+
+
+class Pairwise(BaseStep):
     """A row for each pair of vectors in a group. The second is `other`, with labels `other.x`."""
 
     step: Literal["cosine", "jaccard", "distance"]
@@ -52,8 +80,15 @@ class Pairwise(Spec):
     ordered: bool = True
     """Give both (a, b) and (b, a)."""
 
+    traits = Traits(batchable=True, centred=True)
 
-class Classifier(Spec):
+    def describe(self) -> str:
+        names = {"cosine": "cosine", "jaccard": "Jaccard index", "distance": "Euclidean distance"}
+        pairs = f"each {self.column} with each other"
+        return f"take the {names[self.step]} of {pairs}{for_each(self.by)}"
+
+
+class Classifier(BaseStep):
     """Replace each vector by the label that a classifier fitted on the other folds gives it."""
 
     column: Text
@@ -63,11 +98,24 @@ class Classifier(Spec):
     """Deal its sorted levels in turn into this many folds. By default each is a fold."""
     by: Columns
 
+    def _describe_with(self, model: str) -> str:
+        held = f"{self.folds} folds of" if self.folds else "each"
+        return (
+            f"predict {self.column} by {model}, holding out {held} {self.hold_out} in turn"
+            f"{for_each(self.by)}"
+        )
+
 
 class NearestCentroid(Classifier):
     step: Literal["nearest_centroid"]
     idf: bool = False
     """First weight each coordinate by ln(n / df) among the training rows."""
+
+    traits = Traits(batchable=True)
+
+    def describe(self) -> str:
+        weights = " under idf weights" if self.idf else ""
+        return self._describe_with(f"the nearest centroid{weights}")
 
 
 class Probe(Classifier):
@@ -78,8 +126,14 @@ class Probe(Classifier):
     scale: bool = True
     """Standardise each coordinate on the training rows."""
 
+    traits = Traits(batchable=True)
 
-class Embed(Spec):
+    def describe(self) -> str:
+        scaled = ", scaled on the training rows" if self.scale else ""
+        return self._describe_with(f"a {self.method} probe (penalty {self.penalty:g}{scaled})")
+
+
+class Embed(BaseStep):
     """Reduce each group's vectors to a few dimensions."""
 
     step: Literal["pca", "umap"]
@@ -98,15 +152,27 @@ class Embed(Spec):
             raise ValueError("only pca can report a share of variance")
         return self
 
+    traits = Traits(centred=True)
 
-class Coordinates(Spec):
+    def describe(self) -> str:
+        reduction = f"reduce to {self.components} dimensions by {self.step.upper()}"
+        reported = "" if self.report == "vectors" else f" and take its {self.report}"
+        return reduction + reported + for_each(self.by)
+
+
+class Coordinates(BaseStep):
     """A row for each of a vector's first coordinates, numbered from 1 in the key `axis`."""
 
     step: Literal["coordinates"]
     count: int = Field(default=2, ge=1, le=32)
 
+    traits = Traits(centred=True)
 
-class Nearest(Spec):
+    def describe(self) -> str:
+        return f"list the first {self.count} coordinates by axis"
+
+
+class Nearest(BaseStep):
     """Keep each group's rows with the largest values."""
 
     step: Literal["nearest"]
@@ -115,32 +181,62 @@ class Nearest(Spec):
     ties: Text = "other"
     """A tie goes to the lower level of this column."""
 
+    traits = Traits(batchable=True)
 
-class Retrieval(Spec):
+    def describe(self) -> str:
+        return f"keep the top {self.count} (ties to the lower {self.ties}){for_each(self.by)}"
+
+
+class Retrieval(BaseStep):
     """How high each group's values rank the rows that match."""
 
     step: Literal["auc", "reciprocal_rank"]
     match: Match = Field(min_length=1)
     by: Columns
 
+    traits = Traits(batchable=True)
 
-class Residuals(Spec):
+    def describe(self) -> str:
+        name = {"auc": "ROC AUC", "reciprocal_rank": "best reciprocal rank"}[self.step]
+        return f"take the {name} of rows where {describe_match(self.match)}{for_each(self.by)}"
+
+    @property
+    def reduces_by(self) -> list[str]:
+        return self.by
+
+
+class Residuals(BaseStep):
     """What least squares on an intercept and some columns leaves of the value, in each group."""
 
     step: Literal["residuals"]
     columns: Annotated[Columns, Field(min_length=1)]
     by: Columns
 
+    traits = Traits(centred=True)
 
-class AdjustedRand(Spec):
+    def describe(self) -> str:
+        predictors = " and ".join(self.columns)
+        return f"take the residuals of least squares on {predictors}{for_each(self.by)}"
+
+
+class AdjustedRand(BaseStep):
     """The adjusted Rand index between the values and a column, in each group."""
 
     step: Literal["adjusted_rand"]
     column: Text
     by: Columns
 
+    traits = Traits(centred=True)
 
-class OnGraphs(Spec):
+    def describe(self) -> str:
+        return f"take the adjusted Rand index with {self.column}{for_each(self.by)}"
+
+    @property
+    def reduces_by(self) -> list[str]:
+        return self.by
+
+
+class OnGraphs(BaseStep):
     """Each row is an edge from a level of `node` to `other`."""
 
     by: Columns
@@ -153,6 +249,13 @@ class Split(OnGraphs):
 
     step: Literal["communities", "best_split"]
 
+    def describe(self) -> str:
+        clauses = {
+            "communities": "halve the graph by its Fiedler vector",
+            "best_split": "take the best halving's mean weight within less that between",
+        }
+        return clauses[self.step] + for_each(self.by)
+
 
 class GraphSimilarity(OnGraphs):
     """Each graph's mean Weisfeiler-Lehman cosine with the others of its group."""
@@ -162,6 +265,12 @@ class GraphSimilarity(OnGraphs):
     label: Text | None = None
     """What the nodes start with. By default they are all alike."""
     height: int = Field(default=3, ge=0, le=100)
+
+    def describe(self) -> str:
+        return (
+            f"take the mean Weisfeiler-Lehman cosine (height {self.height}) of each "
+            f"{self.graph}'s graph with the others{for_each(self.by)}"
+        )
 
 
 class MatchGraphs(OnGraphs):
@@ -176,6 +285,15 @@ class MatchGraphs(OnGraphs):
     center: bool = True
     """First remove each node's mean weight with each role. A node that is near to all others
     would otherwise make even noise match."""
+
+    traits = Traits(centred=True)
+
+    def describe(self) -> str:
+        return (
+            f"match {self.item} between every two of {self.graph} on the edges where "
+            f"{describe_match(self.fit)}, and take the gain in correlation on the rest"
+            f"{for_each(self.by)}"
+        )
 
 
 ArrayStep = (

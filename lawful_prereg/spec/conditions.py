@@ -2,12 +2,13 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
 from lawful_prereg.spec.base import Scalar, Spec, Text, distinct
+from lawful_prereg.spec.prompts import as_text
 
 Columns = Annotated[list[Text], AfterValidator(distinct)]
 
@@ -20,10 +21,16 @@ class _Limits(Spec):
 
     def limits(self) -> list[tuple[Callable[[Any, Any], Any], float]]:
         """Each comparison that is set, as (operator, bound)."""
-        bounds = {name: getattr(self, name) for name in ("gt", "ge", "lt", "le")}
-        return [(getattr(operator, n), bound) for n, bound in bounds.items() if bound is not None]
+        bounds = {
+            operator.gt: self.gt,
+            operator.ge: self.ge,
+            operator.lt: self.lt,
+            operator.le: self.le,
+        }
+        return [(compare, bound) for compare, bound in bounds.items() if bound is not None]
 
     def spelt(self) -> list[str]:
+        """Each comparison that is set, as text such as ">= 0.5"."""
         signs = {"gt": ">", "ge": ">=", "lt": "<", "le": "<="}
         return [f"{signs[op.__name__]} {bound:g}" for op, bound in self.limits()]
 
@@ -41,7 +48,8 @@ class Bounds(_Limits):
         return self
 
     def holds(self, value: float | None) -> bool:
-        """A missing or unbounded value passes nothing. Rounding does not move one off a bound."""
+        """Whether a value meets every bound. None, which stands for a missing or unbounded value,
+        meets none. A value that differs from a bound only by rounding counts as that bound."""
         return value is not None and all(
             op(bound if math.isclose(value, bound, rel_tol=1e-13) else value, bound)
             for op, bound in self.limits()
@@ -73,4 +81,27 @@ Match = dict[Text, Condition | Scalar | None]
 
 
 def as_condition(entry: Condition | Scalar | None) -> Condition:
+    """An entry of a `Match` as a condition: a bare value means `in: [value]`."""
     return entry if isinstance(entry, Condition) else Condition(in_=[entry])
+
+
+def describe_match(match: Match) -> str:
+    """A match in words, such as "dose > 0 and site is mlp or attention"."""
+    parts = []
+    for column, entry in match.items():
+        condition = as_condition(entry)
+        parts += [f"{column} {limit}" for limit in condition.spelt()]
+        if condition.in_:
+            parts.append(f"{column} is {describe_levels(condition.in_)}")
+        if condition.not_in:
+            parts.append(f"{column} is not {describe_levels(condition.not_in)}")
+        if condition.same_as:
+            parts.append(f"{column} equals {condition.same_as}")
+        if condition.differs_from:
+            parts.append(f"{column} differs from {condition.differs_from}")
+    return " and ".join(parts)
+
+
+def describe_levels(levels: Iterable[Scalar | None]) -> str:
+    """Levels of a column in words, such as "mlp or attention"."""
+    return " or ".join(map(as_text, levels))

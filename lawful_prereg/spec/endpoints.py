@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from lawful_prereg.spec import inference
 from lawful_prereg.spec.array_steps import Classifier
 from lawful_prereg.spec.base import DEFAULTS, File, Name, Names, Spec, Text, distinct, exactly_one
 from lawful_prereg.spec.conditions import Bounds
@@ -60,36 +61,73 @@ class Endpoint(Pipeline):
 
     @property
     def units(self) -> list[str]:
+        """`unit` as a list of columns."""
         return [self.unit] if isinstance(self.unit, str) else self.unit
 
     @property
     def clusters(self) -> list[str]:
+        """`cluster` as a list of none, one or two columns."""
         return [self.cluster] if isinstance(self.cluster, str) else self.cluster or []
 
     @property
     def two_way(self) -> bool:
+        """Whether it has two cluster columns."""
         return len(self.clusters) == 2
 
     @property
     def directions(self) -> set[str]:
         """Where the rule looks for an effect: `greater`, `less` or `two_sided`."""
-        found: set[str] = {self.test.alternative} if self.test and "p" in self.pass_if else set()
+        found: set[str] = set()
+        if self.test and "p" in self.pass_if:
+            found.add(self.test.alternative)
         for name, bounds in self.pass_if.items():
-            if name != "p":
-                found |= {"greater"} if (bounds.gt, bounds.ge) != (None, None) else set()
-                found |= {"less"} if (bounds.lt, bounds.le) != (None, None) else set()
-        return found - {"two_sided"} or found
+            if name == "p":
+                continue
+            if bounds.gt is not None or bounds.ge is not None:
+                found.add("greater")
+            if bounds.lt is not None or bounds.le is not None:
+                found.add("less")
+        one_sided = found - {"two_sided"}
+        return one_sided or found
 
     @property
     def null(self) -> float | None:
         """The statistic under the test's null, where that is known before the data are."""
-        if not self.test or self.test.method in ("structured", "shuffle"):
+        if not self.test or self.redoes_steps:
             return None
-        return getattr(self.test, "null", _NO_EFFECT.get(self.statistic.method))
+        if isinstance(self.test, inference.StatesNull):
+            return self.test.null
+        return _NO_EFFECT.get(self.statistic.method)
 
     @property
     def maximum(self) -> bool:
-        return getattr(self.test, "maximum", False)
+        """Whether the test is of the curve's best point, and not of each point."""
+        return isinstance(self.test, inference.Resampled) and self.test.maximum
+
+    @property
+    def redoes_steps(self) -> bool:
+        """Whether the test runs the steps again for each draw of its null."""
+        return isinstance(self.test, inference.RedoesSteps)
+
+    @property
+    def statistic_column(self) -> str | None:
+        """The column that the statistic sets the value against, such as the group or the truth."""
+        return self.statistic.column if isinstance(self.statistic, inference.ReadsColumn) else None
+
+    @property
+    def relabelled(self) -> str | None:
+        """The label that the test moves, if it moves one."""
+        return self.test.relabel if isinstance(self.test, inference.Relabels) else None
+
+    @property
+    def blocks(self) -> list[str]:
+        """The columns within whose levels the test moves labels or values."""
+        return self.test.within if isinstance(self.test, inference.Blocked) else []
+
+    @property
+    def test_resamples(self) -> int:
+        """The most draws that the test takes from its null; 0 where that is no setting."""
+        return self.test.resamples if isinstance(self.test, inference.DrawsResamples) else 0
 
     @property
     def inferential(self) -> bool:
@@ -98,7 +136,9 @@ class Endpoint(Pipeline):
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:
-        statistic, limits = self.statistic.method, self.pass_if.keys() & {"lower", "upper"}
+        """Refuse a statistic, test, interval and rule that do not go together."""
+        statistic = self.statistic.method
+        limits = self.pass_if.keys() & {"lower", "upper"}
         for part, allowed in ((self.test, _TESTS), (self.interval, _INTERVALS)):
             if part and part.method in allowed and statistic not in allowed[part.method]:
                 fits = " or ".join(allowed[part.method])
@@ -132,7 +172,9 @@ class Endpoint(Pipeline):
 
     @model_validator(mode="after")
     def _null_fits(self) -> Self:
-        test, statistic = self.test, self.statistic.method
+        """Refuse a null that the statistic could not have."""
+        test = self.test
+        statistic = self.statistic.method
         if isinstance(test, Score) and test.null <= LEAST[statistic]:
             raise ValueError(f"test.null must lie between {LEAST[statistic]} and 1")
         if isinstance(test, SignFlip) and statistic == "share" and test.null != 0.5:
@@ -144,6 +186,7 @@ class Endpoint(Pipeline):
 
     @model_validator(mode="after")
     def _two_way_fits(self) -> Self:
+        """Refuse the methods that cannot allow for two cluster columns."""
         if not self.two_way:
             return self
         if self.interval and (self.interval.stages == 2 or self.interval.strata):
@@ -164,7 +207,10 @@ class Endpoint(Pipeline):
 
     @model_validator(mode="after")
     def _smallest_effect_fits(self) -> Self:
-        if (effect := self.smallest_effect) is None:
+        """Refuse a smallest effect that does not lie beyond the rule's marks: the null that it
+        tests, and its bounds on the interval."""
+        effect = self.smallest_effect
+        if effect is None:
             return self
         if not self.interval or not self.pass_if:
             raise ValueError("smallest_effect needs pass_if, and an interval that can rule it out")
@@ -173,7 +219,8 @@ class Endpoint(Pipeline):
                 "smallest_effect needs a rule that looks in one direction; this one bounds the "
                 "statistic on both sides"
             )
-        statistic, (direction,) = self.statistic.method, self.directions
+        statistic = self.statistic.method
+        (direction,) = self.directions
         if statistic in LEAST and not LEAST[statistic] <= effect <= 1:
             raise ValueError(f"smallest_effect must lie between {LEAST[statistic]} and 1")
         marks = [self.null] if "p" in self.pass_if and self.null is not None else []
@@ -182,7 +229,8 @@ class Endpoint(Pipeline):
         if "estimate" in self.pass_if and not marks and statistic in _NO_EFFECT:
             # The rule's own bound may be the smallest effect, so only the wrong sign is an error.
             nothing = _NO_EFFECT[statistic]
-            marks += [] if self.pass_if["estimate"].holds(nothing) else [nothing]
+            if not self.pass_if["estimate"].holds(nothing):
+                marks.append(nothing)
         for mark in sorted(marks):
             beyond = {"greater": effect > mark, "less": effect < mark, "two_sided": effect != mark}
             if not beyond[direction]:
@@ -194,7 +242,8 @@ class Endpoint(Pipeline):
         return self
 
     def with_defaults(self, defaults: int = DEFAULTS) -> Self:
-        """This endpoint with the interval's method written out, by a version of the defaults."""
+        """This endpoint with its interval's method filled in, if the author gave none. `defaults`
+        is the version of the defaults under which the study was drafted."""
         if not self.interval or self.interval.method:
             return self
         suited = [name for name, fits in _INTERVALS.items() if self.statistic.method in fits]
@@ -251,6 +300,7 @@ class EndpointSet(Spec):
 
     @property
     def pipelines(self) -> list[Endpoint | Selection]:
+        """The endpoints, and then the selections."""
         return [*self.items, *self.selections]
 
 

@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from lawful_prereg.spec.base import MAX_RESAMPLES, Spec, Text
-from lawful_prereg.spec.steps import Columns, Sides
+from lawful_prereg.spec.conditions import Columns
+from lawful_prereg.spec.steps import Sides
 
 Resamples = Annotated[int, Field(ge=100, le=MAX_RESAMPLES)]
 BOOTSTRAP_FROM = 10
@@ -40,6 +41,8 @@ class Kappa(Spec):
 
 
 Statistic = Annotated[Location | TwoGroups | Against | Kappa, Field(discriminator="method")]
+ReadsColumn = TwoGroups | Against
+"""The statistics that set the value against a `column`."""
 
 
 class Interval(Spec):
@@ -61,14 +64,16 @@ class _Test(Spec):
     alternative: Literal["greater", "less", "two_sided"]
 
 
-class _Resampled(_Test):
+class Resampled(_Test):
+    """A test whose null is enumerated or sampled, and which can test a curve's best point."""
+
     resamples: Resamples = 100_000
     """Draws from the null, when it is too large to enumerate."""
     maximum: bool = False
     """Test the best point of the endpoint's curve against each null draw's best."""
 
 
-class SignFlip(_Resampled):
+class SignFlip(Resampled):
     """Null: the units' values are symmetric about `null`. Skewed values can reject it although
     their mean is `null`."""
 
@@ -99,7 +104,7 @@ class Score(_Test):
     """The value under no effect, such as 0.5 for a share of right answers among two."""
 
 
-class Permutation(_Resampled):
+class Permutation(Resampled):
     """Null: the statistic's column is exchangeable between units, within blocks."""
 
     method: Literal["permutation"]
@@ -112,7 +117,7 @@ class Relabelling(Spec):
     entity: Text
 
 
-class Structured(_Resampled, Relabelling):
+class Structured(Resampled, Relabelling):
     """Null: a label is exchangeable between entities, within blocks. The steps are redone."""
 
     method: Literal["structured"]
@@ -121,7 +126,7 @@ class Structured(_Resampled, Relabelling):
     """Other columns that name the same entities and label, and follow the same relabelling."""
 
 
-class Shuffle(_Resampled):
+class Shuffle(Resampled):
     """Null: the values that reach a step are exchangeable within blocks. The rest is redone."""
 
     method: Literal["shuffle"]
@@ -156,3 +161,15 @@ Test = Annotated[
     | McNemar,
     Field(discriminator="method"),
 ]
+
+
+StatesNull = SignFlip | StudentT | BootstrapT | Score
+"""The tests in which the author gives the statistic's value under no effect, as `null`."""
+Relabels = Permutation | Structured
+"""The tests that move the label `relabel`."""
+Blocked = Permutation | Structured | Shuffle
+"""The tests that move things only `within` blocks."""
+RedoesSteps = Structured | Shuffle
+"""The tests that run the steps again for each draw of the null."""
+DrawsResamples = Resampled | BootstrapT
+"""The tests that take a number of `resamples`."""

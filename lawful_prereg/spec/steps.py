@@ -6,14 +6,18 @@ from pydantic import Field, model_validator
 
 from lawful_prereg.spec.array_steps import ArrayStep
 from lawful_prereg.spec.base import Name, Scalar, Spec, Text
-from lawful_prereg.spec.conditions import Bounds, Match
+from lawful_prereg.spec.base_step import BaseStep, Traits, for_each
+from lawful_prereg.spec.conditions import Bounds, Match, describe_levels, describe_match
 from lawful_prereg.spec.conditions import Columns as Columns
+from lawful_prereg.spec.prompts import as_text
 from lawful_prereg.spec.word_steps import WordStep
+from lawful_prereg.text import after
 
 Side = Scalar | Annotated[list[Scalar], Field(min_length=1)]
 
 
 def listed(side: Side) -> list[Scalar]:
+    """One side of a comparison as a list of levels."""
     return side if isinstance(side, list) else [side]
 
 
@@ -30,51 +34,107 @@ class Sides(Spec):
             raise ValueError("high and low share a level")
         return self
 
+    def describe_sides(self, relation: str) -> str:
+        """Both sides in words: "dose = 1 minus dose = 0", where `relation` is "minus"."""
+        high = describe_levels(listed(self.high))
+        low = describe_levels(listed(self.low))
+        return f"{self.column} = {high} {relation} {self.column} = {low}"
 
-class Where(Spec):
+
+class Where(BaseStep):
     """Keep the rows that match."""
 
     step: Literal["where"]
     match: Match = Field(min_length=1)
 
+    traits = Traits(batchable=True, centred=True)
 
-class Indicator(Spec):
+    def describe(self) -> str:
+        return f"keep rows where {describe_match(self.match)}"
+
+
+class Indicator(BaseStep):
     """1 for the rows that match and 0 for the others."""
 
     step: Literal["indicator"]
     match: Match = Field(min_length=1)
     as_: Text = Field(default="value", alias="as")
 
+    traits = Traits(batchable=True, centred=True, row_wise=True)
 
-class Threshold(Bounds):
+    def describe(self) -> str:
+        return f"set {self.as_} to 1 where {describe_match(self.match)} and to 0 elsewhere"
+
+    @property
+    def output_column(self) -> str:
+        return self.as_
+
+
+class Threshold(Bounds, BaseStep):
     """1 where the value is within the bounds and 0 elsewhere; a mean of that is a share."""
 
     step: Literal["threshold"]
 
+    traits = Traits(batchable=True, centred=True, row_wise=True)
 
-class Aggregate(Spec):
+    def describe(self) -> str:
+        return f"count 1 where it is {self} and 0 elsewhere"
+
+
+class Aggregate(BaseStep):
     """One value for each group."""
 
     step: Literal["mean", "median", "sum", "min", "max", "sd", "population_sd", "count"]
     by: Columns
 
+    traits = Traits(batchable=True, centred=True)
 
-class Contrast(Sides):
+    def describe(self) -> str:
+        return f"take the {self.step.replace('_', ' ')}{for_each(self.by)}"
+
+    @property
+    def reduces_by(self) -> list[str]:
+        return self.by
+
+
+class Contrast(Sides, BaseStep):
     """mean(high) − mean(low) in each group."""
 
     step: Literal["contrast"]
     by: Columns
 
+    traits = Traits(batchable=True, centred=True)
 
-class Along(Spec):
+    def describe(self) -> str:
+        return f"take {self.describe_sides('minus')}{for_each(self.by)}"
+
+    @property
+    def treatment(self) -> str:
+        return self.column
+
+    @property
+    def reduces_by(self) -> list[str]:
+        return self.by
+
+
+class Along(BaseStep):
     """Along a numeric column: the least-squares slope, or each successive difference."""
 
     step: Literal["slope", "differences"]
     column: Text
     by: Columns
 
+    traits = Traits(batchable=True, centred=True)
 
-class Multiply(Spec):
+    def describe(self) -> str:
+        return f"take the {self.step} along {self.column}{for_each(self.by)}"
+
+    @property
+    def treatment(self) -> str:
+        return self.column
+
+
+class Multiply(BaseStep):
     """Multiply the value by a label."""
 
     step: Literal["multiply"]
@@ -82,8 +142,20 @@ class Multiply(Spec):
     factors: dict[str, float] | None = None
     """The number that each level stands for, where the label is not one."""
 
+    traits = Traits(batchable=True, centred=True, row_wise=True)
 
-class Arithmetic(Spec):
+    def describe(self) -> str:
+        if not self.factors:
+            return f"multiply by {self.column}"
+        factors = ", ".join(f"{level}: {factor:g}" for level, factor in self.factors.items())
+        return f"multiply by {self.column} ({factors})"
+
+    @property
+    def treatment(self) -> str:
+        return self.column
+
+
+class Arithmetic(BaseStep):
     """Combine two columns or numbers row by row, or transform one."""
 
     step: Literal["arithmetic"]
@@ -99,8 +171,18 @@ class Arithmetic(Spec):
             raise ValueError(f"{self.op} {'takes no' if unary else 'needs a'} right operand")
         return self
 
+    traits = Traits(batchable=True, centred=True, row_wise=True)
 
-class Calibrate(Spec):
+    def describe(self) -> str:
+        operands = ", ".join(as_text(side) for side in (self.left, self.right) if side is not None)
+        return f"set {self.as_} to {self.op}({operands})"
+
+    @property
+    def output_column(self) -> str:
+        return self.as_
+
+
+class Calibrate(BaseStep):
     """(value − median) / (1.4826 MAD), both taken from the rows that match, in each group."""
 
     step: Literal["calibrate"]
@@ -108,13 +190,28 @@ class Calibrate(Spec):
     by: Columns = []
     zero_scale: Literal["error", "one"] = "error"
 
+    traits = Traits(batchable=True, centred=True)
 
-class Pair(Spec):
+    def describe(self) -> str:
+        reference = describe_match(self.match)
+        return f"standardise by the median and MAD of rows where {reference}{for_each(self.by)}"
+
+
+class Pair(BaseStep):
     """A key that is the same for (a, b) and (b, a)."""
 
     step: Literal["pair"]
     columns: Columns = Field(min_length=2, max_length=2)
     as_: Text = Field(alias="as")
+
+    traits = Traits(batchable=True, centred=True)
+
+    def describe(self) -> str:
+        return f"call each unordered pair of {' and '.join(self.columns)} {self.as_}"
+
+    @property
+    def output_column(self) -> str:
+        return self.as_
 
 
 class Pipeline(Spec):
@@ -125,20 +222,29 @@ class Pipeline(Spec):
     steps: list["Step"] = Field(default=[], max_length=100)
 
     def measurements(self) -> set[str]:
-        """All that it reads."""
+        """The ids of the measurements that it reads, those of its inner pipelines included."""
         inner = (pipeline for step in self.steps for pipeline in pipelines_in(step))
         return {self.from_}.union(*(pipeline.measurements() for pipeline in inner))
 
 
-class Join(Pipeline):
+class Join(Pipeline, BaseStep):
     """Add the value of another pipeline as a column. Each row must find exactly one partner."""
 
     step: Literal["join"]
     on: Columns
     as_: Text = Field(alias="as")
 
+    traits = Traits(batchable=True, centred=True, row_wise=True)
 
-class Best(Pipeline):
+    def describe(self) -> str:
+        return f"join as {self.as_}{after('on', self.on)} ({describe_pipeline(self)})"
+
+    @property
+    def output_column(self) -> str:
+        return self.as_
+
+
+class Best(Pipeline, BaseStep):
     """Keep each group's rows at the level where another pipeline's value is best, as when every
     direction chooses its own layer on other prompts. The chosen column is then dropped."""
 
@@ -147,8 +253,17 @@ class Best(Pipeline):
     on: Columns
     best: Literal["max", "min"] = "max"
 
+    traits = Traits(batchable=True, centred=True)
 
-class Project(Pipeline, Sides):
+    def describe(self) -> str:
+        end = "highest" if self.best == "max" else "lowest"
+        return (
+            f"keep{for_each(self.on)} the {self.choose} at which another value is "
+            f"{end} ({describe_pipeline(self)})"
+        )
+
+
+class Project(Pipeline, Sides, BaseStep):
     """Each vector's distance along the unit difference of another pipeline's two mean vectors,
     from their midpoint."""
 
@@ -156,8 +271,20 @@ class Project(Pipeline, Sides):
     on: Columns = []
     """Fit one direction for each level of these, such as the layer."""
 
+    traits = Traits(batchable=True, centred=True)
 
-class Stack(Spec):
+    def describe(self) -> str:
+        return (
+            f"project on the mean vector of {self.describe_sides('minus that of')}"
+            f"{for_each(self.on)} ({describe_pipeline(self)})"
+        )
+
+    @property
+    def treatment(self) -> str:
+        return self.column
+
+
+class Stack(BaseStep):
     """Add the rows of other pipelines, told apart by a new key."""
 
     step: Literal["stack"]
@@ -172,11 +299,28 @@ class Stack(Spec):
             raise ValueError(f"{self.name} is also the name of one of the others")
         return self
 
+    traits = Traits(batchable=True, centred=True)
+
+    def describe(self) -> str:
+        others = (f"{name} ({describe_pipeline(p)})" for name, p in sorted(self.others.items()))
+        return f"call these rows {self.as_} {self.name}, and add {', '.join(others)}"
+
+    @property
+    def output_column(self) -> str:
+        return self.as_
+
 
 def pipelines_in(step: "Step") -> list[Pipeline]:
+    """The pipelines that a step runs itself, such as the other side of a join."""
     if isinstance(step, Stack):
         return list(step.others.values())
     return [step] if isinstance(step, Pipeline) else []
+
+
+def describe_pipeline(pipeline: Pipeline) -> str:
+    """A pipeline in words: "Take margin from scores; take the mean for each prompt"."""
+    clauses = [step.describe() for step in pipeline.steps]
+    return "; ".join([f"Take {pipeline.value} from {pipeline.from_}", *clauses])
 
 
 Step = Annotated[

@@ -8,14 +8,17 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from lawful_prereg.spec.base import MAX_RESAMPLES, Spec, Text, distinct
+from lawful_prereg.errors import show
+from lawful_prereg.spec.base import MAX_RESAMPLES, Text, distinct
+from lawful_prereg.spec.base_step import BaseStep, Traits, for_each
 from lawful_prereg.spec.conditions import Columns
 from lawful_prereg.spec.function_words import FUNCTION_WORDS
+from lawful_prereg.text import after
 
 _Count = Annotated[int, Field(ge=1)]
 
 
-class Recovery(Spec):
+class Recovery(BaseStep):
     """From a rank: whether it is within each k, or the area under that over ln k."""
 
     step: Literal["pass_at", "log_k_auc"]
@@ -23,23 +26,40 @@ class Recovery(Spec):
         default=[1, 2, 5, 10, 20, 50, 100]
     )
 
+    traits = Traits(centred=True)
 
-class Contains(Spec):
+    def describe(self) -> str:
+        name = {"pass_at": "pass@k", "log_k_auc": "the area under pass@k over ln k"}[self.step]
+        return f"take {name} at k = {', '.join(map(str, self.k))}"
+
+
+class Contains(BaseStep):
     """1 where a text value holds any of some substrings, whatever their case, and 0 elsewhere."""
 
     step: Literal["contains"]
     any: list[Text] = Field(min_length=1)
 
+    traits = Traits(centred=True)
 
-class Vote(Spec):
+    def describe(self) -> str:
+        return f"count 1 where it holds {' or '.join(map(show, self.any))} and 0 elsewhere"
+
+
+class Vote(BaseStep):
     """The commonest text of each group. Ties go to the more confident, then to the alphabet."""
 
     step: Literal["vote"]
     by: Columns
     confidence: Text | None = None
 
+    traits = Traits(centred=True)
 
-class Candidates(Spec):
+    def describe(self) -> str:
+        ties = f"the higher mean {self.confidence}, then " if self.confidence else ""
+        return f"take the majority{for_each(self.by)}, with ties to {ties}the alphabet"
+
+
+class Candidates(BaseStep):
     """From tokens: a list for each group of one prompt's rows, weighted by the rows won."""
 
     step: Literal["candidates"]
@@ -52,8 +72,13 @@ class Candidates(Spec):
     excluding: Text = "continuation"
     """A column of tokens that are no candidates."""
 
+    traits = Traits(centred=True)
 
-class RankedWords(Spec):
+    def describe(self) -> str:
+        return f"list the {self.keep} words that come top most often{for_each(self.by)}"
+
+
+class RankedWords(BaseStep):
     """From each group's W top tokens: a list in which the word at index r weighs (W - r) / W."""
 
     step: Literal["ranked_words"]
@@ -62,8 +87,13 @@ class RankedWords(Spec):
     carry: Columns = ["continuation"]
     """Data columns that each group takes from its first row."""
 
+    traits = Traits(centred=True)
 
-class DropWords(Spec):
+    def describe(self) -> str:
+        return f"list the words in the order of {self.column}{for_each(self.by)}"
+
+
+class DropWords(BaseStep):
     """Remove some words from every list."""
 
     step: Literal["drop_words"]
@@ -72,8 +102,13 @@ class DropWords(Spec):
     columns: Columns = []
     """Text columns whose words are removed from their row's list too."""
 
+    traits = Traits(centred=True)
 
-class PromptFilter(Spec):
+    def describe(self) -> str:
+        return f"drop {len(self.words)} listed words{after('and those in', self.columns)}"
+
+
+class PromptFilter(BaseStep):
     """A copy of each row for each filter, named in the key `filter`.
 
     `exact` removes the prompt's words. `strict` also removes a word that begins one of them, or
@@ -86,15 +121,26 @@ class PromptFilter(Spec):
         list[Literal["none", "exact", "strict", "baseline"]], AfterValidator(distinct)
     ] = Field(min_length=1)
 
+    traits = Traits(centred=True)
 
-class Merge(Spec):
+    def describe(self) -> str:
+        return f"apply each prompt filter of {', '.join(self.filters)}"
+
+
+class Merge(BaseStep):
     """One list for each group, with mean weights: the words that all its lists hold, or any."""
 
     step: Literal["consensus", "pool_words"]
     by: Columns
 
+    traits = Traits(centred=True)
 
-class Reweigh(Spec):
+    def describe(self) -> str:
+        held = {"consensus": "every", "pool_words": "any"}[self.step]
+        return f"keep the words that {held} list holds, at their mean weight{for_each(self.by)}"
+
+
+class Reweigh(BaseStep):
     """New weights. With f of the N lists of a group holding a word, `idf` multiplies by ln(N / f)
     and `smooth_idf` by ln((1 + N) / (1 + f))."""
 
@@ -102,15 +148,31 @@ class Reweigh(Spec):
     weight: Literal["idf", "smooth_idf", "one", "reciprocal_rank"]
     by: Columns = []
 
+    traits = Traits(centred=True)
 
-class TopWords(Spec):
+    def describe(self) -> str:
+        clauses = {
+            "idf": "multiply the weights by ln(N / f)",
+            "smooth_idf": "multiply the weights by ln((1 + N) / (1 + f))",
+            "one": "set the weights to 1",
+            "reciprocal_rank": "weigh each word by 1 / its place",
+        }
+        return clauses[self.weight] + for_each(self.by)
+
+
+class TopWords(BaseStep):
     """The start of each list. Lists are ordered by weight, then support, then alphabet."""
 
     step: Literal["top_words"]
     count: _Count
 
+    traits = Traits(centred=True)
 
-class Enrichment(Spec):
+    def describe(self) -> str:
+        return f"keep the first {self.count} words"
+
+
+class Enrichment(BaseStep):
     """For each level of a column, the words that weigh most there, by their excess over the mean.
     The value counts those that pass a permutation test, adjusted over words."""
 
@@ -122,8 +184,17 @@ class Enrichment(Spec):
     false_discovery_rate: float = Field(default=0.05, gt=0, lt=1)
     seed: int = Field(default=0, ge=0)
 
+    traits = Traits(centred=True)
 
-class Streams(Spec):
+    def describe(self) -> str:
+        return (
+            f"count the words enriched in each {self.column}{for_each(self.by)}, by "
+            f"{self.resamples:,} permutations{after('within', self.within)} and "
+            f"Benjamini-Hochberg at {self.false_discovery_rate:g}"
+        )
+
+
+class Streams(BaseStep):
     """The words of each group with the largest integrals along a column, in the order in which
     they first appear, with their weights in every row."""
 
@@ -134,27 +205,50 @@ class Streams(Spec):
     """Integrate between these levels alone."""
     count: _Count = 7
 
+    traits = Traits(centred=True)
 
-class TermsFound(Spec):
+    def describe(self) -> str:
+        window = " from {:g} to {:g}".format(*self.window) if self.window else ""
+        along = f"along {self.column}{window}"
+        return f"keep the {self.count} words of most area {along}{for_each(self.by)}"
+
+
+class TermsFound(BaseStep):
     """How many words of a list are among the terms of a measurement, in its rows alike in `on`."""
 
     step: Literal["terms_found"]
     measurement: Text
     on: Columns = []
 
+    traits = Traits(centred=True)
 
-class SpellWords(Spec):
+    def describe(self) -> str:
+        alike = after("for the same", self.on)
+        return f"count the words that are terms of {self.measurement}{alike}"
+
+
+class SpellWords(BaseStep):
     """Each list as a text value."""
 
     step: Literal["spell_words"]
     support: bool = False
     """Follow each word by the number of merged lists that held it."""
 
+    traits = Traits(centred=True)
 
-class WordRows(Spec):
+    def describe(self) -> str:
+        return "spell the list out" + (" with each word's support" if self.support else "")
+
+
+class WordRows(BaseStep):
     """A row for each word, in the data column `word`, with its weight as the value."""
 
     step: Literal["word_rows"]
+
+    traits = Traits(centred=True)
+
+    def describe(self) -> str:
+        return "give each word a row"
 
 
 WordStep = (

@@ -15,6 +15,7 @@ from lawful_prereg.stats.arrays import Floats, Ints, Undefined
 from lawful_prereg.stats.vectors import SHORTEST, class_cells, class_sums, difference, one_hot, unit
 
 Scorer = Callable[[Ints, Floats], Floats]
+Classifier = Callable[[Floats, Floats], Scorer]
 _TIE = 1e-10
 _GRADIENT = 1e-9
 _CELLS_AT_ONCE = 1 << 21
@@ -23,9 +24,7 @@ _SMALL_CLASS = 24
 _MOST_IN_GRAM = 4096
 
 
-def held_out_labels(
-    vectors: Floats, folds: Ints, labels: Ints, classifier: Callable[[Floats, Floats], Scorer]
-) -> Ints:
+def held_out_labels(vectors: Floats, folds: Ints, labels: Ints, classifier: Classifier) -> Ints:
     """For labels [labellings, rows], what each row is given when its fold is held out.
 
     A class with no training row is never given. Ties go to the lowest class.

@@ -7,10 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from lawful_prereg.endpoints import word_lists as lists
 from lawful_prereg.endpoints.context import Context
 from lawful_prereg.endpoints.sheet import Sheet, first_rows
-from lawful_prereg.endpoints.word_lists import Entry, Words
+from lawful_prereg.endpoints.steps import word_lists as lists
+from lawful_prereg.endpoints.steps.registry import implements
+from lawful_prereg.endpoints.steps.word_lists import Entry, Words
 from lawful_prereg.errors import InvalidInput
 from lawful_prereg.spec import word_steps as steps
 
@@ -21,35 +22,46 @@ _MADE_UP = [f" word{letter}" for letter in "abcdefghijklmnopqrstuvwx"]
 
 
 def _tokens(sheet: Sheet, context: Context) -> list[str]:
+    """Each row's value, which is a token's text. A rehearsal draws made-up words instead."""
     tokens = lists.texts_of(sheet)
     if context.simulation:
         return [_MADE_UP[i] for i in context.simulation.below(len(_MADE_UP), (len(tokens),))]
     return tokens
 
 
+@implements("candidates")
 def candidates(sheet: Sheet, step: steps.Candidates, context: Context) -> Sheet:
+    """Reduce each group of top tokens to a list of words, weighted by how many rows each won."""
     columns, ids = context.groups(sheet, step.by)
-    tokens, prompts = _tokens(sheet, context), lists.prompts_of(sheet, context, ids)
+    tokens = _tokens(sheet, context)
+    prompts = lists.prompts_of(sheet, context, ids)
     ranks = sheet.numbers(sheet.column(step.ties)).tolist()
     excluded = lists.texts_of(sheet, step.excluding)
 
-    def of(rows: list[int]) -> Words:
-        prompt, barred = prompts[rows[0]].lower(), {excluded[row] for row in rows}
-        won, best = Counter(tokens[row] for row in rows), dict[str, float]()
+    def words_of(rows: list[int]) -> Words:
+        prompt = prompts[rows[0]].lower()
+        barred = {excluded[row] for row in rows}
+        wins = Counter(tokens[row] for row in rows)
+        best_rank: dict[str, float] = {}
         for row in rows:
-            best[tokens[row]] = min(best.get(tokens[row], math.inf), ranks[row])
-        usable = (token for token in won if token not in barred and _may_be_word(token, prompt))
+            best_rank[tokens[row]] = min(best_rank.get(tokens[row], math.inf), ranks[row])
+        usable = [token for token in wins if token not in barred and _may_be_word(token, prompt)]
+        usable.sort(key=lambda token: (-wins[token], best_rank[token], token))
         weights: dict[str, int] = {}
-        for token in sorted(usable, key=lambda t: (-won[t], best[t], t))[: step.keep]:
-            if _CANDIDATE.fullmatch(word := token.strip().lower()):
-                weights[word] = won[token] + weights.get(word, 0) * (step.case_variants == "sum")
-        return lists.ordered(Entry(*pair) for pair in weights.items())
+        for token in usable[: step.keep]:
+            word = token.strip().lower()
+            if _CANDIDATE.fullmatch(word):
+                earlier = weights.get(word, 0) if step.case_variants == "sum" else 0
+                weights[word] = earlier + wins[token]
+        return lists.ordered(Entry(word, weight) for word, weight in weights.items())
 
-    found = [of(rows) for rows in lists.members(ids)]
+    found = [words_of(rows) for rows in lists.members(ids)]
     return lists.with_lists(lists.merged(sheet, context, columns, ids), found)
 
 
 def _may_be_word(token: str, prompt: str) -> bool:
+    """Whether a token begins a word, has three or more ASCII characters with a letter among them,
+    and is nowhere in the lower-cased prompt."""
     bare = token.strip().lower()
     return bool(
         token.isascii()
@@ -60,19 +72,23 @@ def _may_be_word(token: str, prompt: str) -> bool:
     )
 
 
+@implements("ranked_words")
 def ranked_words(sheet: Sheet, step: steps.RankedWords, context: Context) -> Sheet:
+    """Reduce each group of ranked tokens to a list of its distinct alphabetic words. The word at
+    index r weighs (W − r) / W, where W is the size of the largest group."""
     columns, ids = context.groups(sheet, step.by)
-    tokens, places = _tokens(sheet, context), sheet.numbers(*sheet.keys([step.column])).tolist()
+    tokens = _tokens(sheet, context)
+    places = sheet.numbers(sheet.key(step.column)).tolist()
     longest = int(np.bincount(ids).max())
 
-    def of(rows: list[int]) -> Words:
+    def words_of(rows: list[int]) -> Words:
         if len({places[row] for row in rows}) < len(rows):
             raise InvalidInput(f"by: a group has several rows at one {step.column}; add a column")
         bare = (tokens[row].strip() for row in sorted(rows, key=places.__getitem__))
         words = dict.fromkeys(word.lower() for word in bare if _ALPHABETIC.fullmatch(word))
         return [Entry(word, (longest - index) / longest) for index, word in enumerate(words)]
 
-    found = [of(rows) for rows in lists.members(ids)]
+    found = [words_of(rows) for rows in lists.members(ids)]
     carried = sheet.frame.select(*map(sheet.column, step.carry))
     result = lists.merged(sheet, context, columns, ids)
     if step.carry:

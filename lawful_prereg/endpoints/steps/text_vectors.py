@@ -6,16 +6,20 @@ import numpy as np
 
 from lawful_prereg.endpoints.context import Context
 from lawful_prereg.endpoints.sheet import Sheet, codes, first_rows
+from lawful_prereg.endpoints.steps.registry import implements
 from lawful_prereg.errors import InvalidInput, hint, show
 from lawful_prereg.spec import array_steps
 from lawful_prereg.stats.arrays import Floats
 
 MAX_NUMBERS = 1 << 28
-_RUNS = {"word_tfidf": (1, 2), "character_tfidf": (3, 5)}
+_NGRAM_RANGES = {"word_tfidf": (1, 2), "character_tfidf": (3, 5)}
 
 
+@implements("text_vectors")
 def text_vectors(sheet: Sheet, step: array_steps.TextVectors, context: Context) -> Sheet:
-    ids = codes(prompts := sheet.complete(*sheet.keys(["prompt"])))
+    """Replace each row's value by a vector of features of its prompt's text."""
+    prompts = sheet.complete(sheet.key("prompt"))
+    ids = codes(prompts)
     own = prompts.gather(first_rows(ids)).to_list()
     if unknown := [prompt for prompt in own if prompt not in context.texts]:
         raise InvalidInput(f"no prompts manifest gives the text of {show(unknown[0])}")
@@ -32,11 +36,12 @@ def text_vectors(sheet: Sheet, step: array_steps.TextVectors, context: Context) 
 def _features(
     step: array_steps.TextVectors, texts: tuple[str, ...], training: tuple[str, ...]
 ) -> Floats:
+    """[texts, features], with the vocabulary and the idf taken from `training`."""
     from sklearn.feature_extraction.text import CountVectorizer, TfidfTransformer
 
     counter = CountVectorizer(
         analyzer="char_wb" if step.features == "character_tfidf" else "word",
-        ngram_range=_RUNS.get(step.features, (1, 1)),
+        ngram_range=_NGRAM_RANGES.get(step.features, (1, 1)),
         token_pattern=None
         if step.features == "character_tfidf"
         else rf"\b\w{{{step.min_length},}}\b",
@@ -59,11 +64,16 @@ def _features(
     return np.asarray(features.toarray(), dtype=np.float64)
 
 
+@implements("vectors")
 def word_vectors(sheet: Sheet, step: array_steps.WordVectors, context: Context) -> Sheet:
+    """Reduce each group to a vector with a coordinate for each level of `step.column`, which holds
+    the sum of the values at that level. Rows with no level add nothing."""
     columns, ids = context.groups(sheet, step.by)
     series = sheet.frame[sheet.column(step.column)]
-    words, weights = codes(series), sheet.numbers() * series.is_not_null().to_numpy()
-    _require_room(*(shape := (int(ids.max()) + 1, int(words.max()) + 1)))
+    words = codes(series)
+    weights = np.where(series.is_null().to_numpy(), 0.0, sheet.numbers())
+    shape = (int(ids.max()) + 1, int(words.max()) + 1)
+    _require_room(*shape)
     vectors = np.zeros(shape)
     np.add.at(vectors, (ids, words), weights)
     return context.collapse(sheet, columns, ids, vectors)

@@ -22,6 +22,8 @@ _WORD = re.compile(r"[^\W_]+(?:['-][^\W_]+)*")
 
 
 class Entry(NamedTuple):
+    """One word of a list."""
+
     word: str
     weight: float
     support: int = 1
@@ -32,11 +34,13 @@ Words = list[Entry]
 
 
 def ordered(entries: Iterable[Entry]) -> Words:
-    """Heaviest first. Weights that differ only by rounding are tied."""
+    """Entries by weight, then by support, then by alphabet; the heaviest comes first. Weights that
+    differ only by rounding are tied."""
     return sorted(entries, key=lambda e: (-float(f"{e.weight:.12g}"), -e.support, e.word))
 
 
 def lists_of(sheet: Sheet) -> list[Words]:
+    """Each row's list of words. Raises InvalidInput if no step has made any."""
     if _LISTS not in sheet.frame.columns:
         raise InvalidInput(
             "the rows hold no lists of words; make them with candidates or ranked_words, "
@@ -46,6 +50,8 @@ def lists_of(sheet: Sheet) -> list[Words]:
 
 
 def with_lists(sheet: Sheet, lists: list[Words], shown: list[str] | None = None) -> Sheet:
+    """The table with a list in each row, and that list's length as the value. `shown` is each
+    list's text for the results; by default its words and weights."""
     if SHOWN in sheet.planned:
         raise InvalidInput(f"the key {SHOWN} is in the way of the lists of words; rename it")
     shown = shown or [", ".join(f"{e.word} {e.weight:.4g}" for e in words) for words in lists]
@@ -58,6 +64,7 @@ def with_lists(sheet: Sheet, lists: list[Words], shown: list[str] | None = None)
 
 
 def without_lists(sheet: Sheet) -> Sheet:
+    """The table without the columns that hold and show the lists."""
     return replace(sheet, frame=sheet.frame.drop(_LISTS, SHOWN))
 
 
@@ -76,18 +83,21 @@ def crossed(sheet: Sheet, key: str, levels: Sequence[str | int]) -> Sheet:
 
 
 def members(ids: Ints) -> list[list[int]]:
-    """Each group's rows."""
+    """Each group's row numbers, given each row's group."""
     return [rows.tolist() for rows in vectors.members(ids)]
 
 
 def texts_of(sheet: Sheet, name: str = VALUE) -> list[str]:
-    if (series := sheet.complete(sheet.column(name))).dtype != pl.String:
+    """A column as strings. Raises InvalidInput if it is not text or has gaps."""
+    series = sheet.complete(sheet.column(name))
+    if series.dtype != pl.String:
         raise InvalidInput(f"{show(series.name)} is not text, and text is needed")
     return series.to_list()
 
 
 def prompts_of(sheet: Sheet, context: Context, ids: Ints | None = None) -> list[str]:
-    """Each row's prompt, of which a group must have only one."""
+    """The text of each row's prompt. Given each row's group in `ids`, a group must have only
+    one."""
     names = sheet.complete(sheet.column("prompt"))
     if ids is not None and not is_constant(names, ids):
         raise InvalidInput("by: a group has several prompts; add prompt")
@@ -97,6 +107,6 @@ def prompts_of(sheet: Sheet, context: Context, ids: Ints | None = None) -> list[
 
 
 def words_in(text: str) -> set[str]:
-    """Lower-cased. A word with a hyphen or apostrophe counts both whole and in its parts."""
+    """A text's words in lower case. One with a hyphen or apostrophe counts whole and in parts."""
     whole = set(_WORD.findall(text.lower()))
     return whole.union(*(re.split("['-]", word) for word in whole))

@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from lawful_prereg.endpoints import word_lists as lists
 from lawful_prereg.endpoints.context import Context
 from lawful_prereg.endpoints.sheet import Sheet, codes, group_ids
-from lawful_prereg.endpoints.word_lists import Entry, Words
+from lawful_prereg.endpoints.steps import word_lists as lists
+from lawful_prereg.endpoints.steps.registry import implements
+from lawful_prereg.endpoints.steps.word_lists import Entry, Words
 from lawful_prereg.errors import InvalidInput
 from lawful_prereg.spec import word_steps as steps
 from lawful_prereg.stats.arrays import TIE, Floats, Ints, dense, rebatched, snapped
@@ -27,60 +28,82 @@ def _matrix(found: list[Words]) -> tuple[list[str], Floats]:
     return words, weights
 
 
+@implements("enrichment")
 def enrichment(sheet: Sheet, step: steps.Enrichment, context: Context) -> Sheet:
-    given, levels = lists.lists_of(sheet), codes(sheet.complete(*sheet.keys([step.column])))
+    """Reduce each cell (a level of `step.column` in a group) to the words that weigh most there.
+
+    A word's new weight is its mean weight in that cell less its mean in the group. The value
+    counts the words whose permutation p, adjusted over the group's words, is significant.
+    """
+    given = lists.lists_of(sheet)
+    levels = codes(sheet.complete(sheet.key(step.column)))
     blocks = group_ids(sheet.frame, sheet.keys(step.within))
     columns, cells = context.groups(sheet, [*step.by, step.column])
+    _, groups = context.groups(sheet, step.by)
     found: list[Words] = [[] for _ in range(cells.max() + 1)]
-    tests, discoveries = [dict[str, str]() for _ in found], np.zeros(len(found))
-    for rows in lists.members(context.groups(sheet, step.by)[1]):
-        if not (labels := dense(levels[rows])).any():
+    p_texts: list[dict[str, str]] = [{} for _ in found]
+    discoveries = np.zeros(len(found))
+    for rows in lists.members(groups):
+        labels = dense(levels[rows])
+        if not labels.any():
             raise InvalidInput(f"column: a group has only one level of {step.column}")
         words, weights = _matrix([given[row] for row in rows])
         resamples = _REHEARSED_DRAWS if context.simulation else step.resamples
         draws = Relabellings(labels, blocks[rows], resamples, Stream(step.seed, "enrichment"))
         best, excess, p = _excess(weights, labels, draws)
-        q, cell_of = adjust(p, "benjamini_hochberg"), dict(zip(labels, cells[rows], strict=True))
+        adjusted = adjust(p, "benjamini_hochberg")
+        cell_of_label = dict(zip(labels, cells[rows], strict=True))
         for at, word in enumerate(words):
-            cell, support = cell_of[best[at]], np.count_nonzero(weights[labels == best[at], at])
+            cell = cell_of_label[best[at]]
+            support = np.count_nonzero(weights[labels == best[at], at])
             found[cell].append(Entry(word, float(excess[at]), int(support)))
-            tests[cell][word] = f"(p {p[at]:.4g}, adjusted {q[at]:.4g})"
-            discoveries[cell] += q[at] <= step.false_discovery_rate * (1 + TIE)
+            p_texts[cell][word] = f"(p {p[at]:.4g}, adjusted {adjusted[at]:.4g})"
+            if adjusted[at] <= step.false_discovery_rate * (1 + TIE):
+                discoveries[cell] += 1
     found = [lists.ordered(entries) for entries in found]
     shown = [
-        ", ".join(f"{entry.word} {entry.weight:.4g} {tested[entry.word]}" for entry in entries)
-        for entries, tested in zip(found, tests, strict=True)
+        ", ".join(f"{entry.word} {entry.weight:.4g} {texts[entry.word]}" for entry in entries)
+        for entries, texts in zip(found, p_texts, strict=True)
     ]
     result = lists.with_lists(lists.merged(sheet, context, columns, cells), found, shown)
     return result.with_data(discoveries)
 
 
 def _excess(weights: Floats, labels: Ints, draws: Relabellings) -> tuple[Ints, Floats, Floats]:
-    """Each word's best level, that level's mean less the overall mean, and the p of that.
-    No weight is negative."""
+    """For each word: the level where its mean weight peaks, that peak less its overall mean, and
+    the p-value, which is the share of relabellings in which some level's mean is as high.
+
+    `weights` is [lists, words], none of them negative, and `labels` is each list's level.
+    """
     from scipy.sparse import csr_array
 
-    sizes, held = np.bincount(labels), csr_array(weights)  # A list holds few of the words.
+    sizes = np.bincount(labels)
+    sparse_weights = csr_array(weights)  # A list holds few of the words.
+    word_count = weights.shape[1]
     observed = (membership(labels[None], len(sizes)) @ weights) / sizes[:, None]
-    peak, words = observed.max(axis=0), weights.shape[1]
-    enough, reached = peak - TIE * weights.max(axis=0), np.zeros(words)
-    for batch in rebatched(draws, _WEIGHTS_AT_ONCE // (held.nnz + words + 1)):
-        sums = membership(batch.astype(np.int64), len(sizes)) @ held
+    peak = observed.max(axis=0)
+    threshold = peak - TIE * weights.max(axis=0)
+    draws_as_high = np.zeros(word_count)
+    for batch in rebatched(draws, _WEIGHTS_AT_ONCE // (sparse_weights.nnz + word_count + 1)):
+        # Sparse, [levels × draws, words]. Only its stored entries are compared.
+        sums = membership(batch.astype(np.int64), len(sizes)) @ sparse_weights
         level, draw = np.divmod(np.arange(sums.shape[0]), len(batch))
-        counts, found = np.diff(sums.indptr), np.tile(enough <= 0, len(batch))
-        high = sums.data / sizes[level].repeat(counts) >= enough[sums.indices]
-        found[((draw * words).repeat(counts) + sums.indices)[high]] = True
-        reached += found.reshape(len(batch), words).sum(axis=0)
-    sampled = not draws.exact
-    return (
-        np.argmax(observed >= enough, axis=0),
-        snapped(peak - weights.mean(axis=0), np.abs(peak)),
-        (reached + sampled) / (draws.draws + sampled),
-    )
+        entries_per_row = np.diff(sums.indptr)
+        high = sums.data / sizes[level].repeat(entries_per_row) >= threshold[sums.indices]
+        reached = np.tile(threshold <= 0, len(batch))  # [draws × words]
+        reached[((draw * word_count).repeat(entries_per_row) + sums.indices)[high]] = True
+        draws_as_high += reached.reshape(len(batch), word_count).sum(axis=0)
+    itself = 0 if draws.exact else 1  # A sampled null lacks the observed labelling.
+    best = np.argmax(observed >= threshold, axis=0)
+    excess = snapped(peak - weights.mean(axis=0), np.abs(peak))
+    return best, excess, (draws_as_high + itself) / (draws.draws + itself)
 
 
+@implements("streams")
 def streams(sheet: Sheet, step: steps.Streams, context: Context) -> Sheet:
-    found, depths = lists.lists_of(sheet), sheet.numbers(*sheet.keys([step.column]))
+    """In each group, find the words whose weight has the largest area along `step.column`. Every
+    row then lists those words, in the order of their first appearance, with its own weights."""
+    found, depths = lists.lists_of(sheet), sheet.numbers(sheet.key(step.column))
     low, high = step.window or (-np.inf, np.inf)
     for group in lists.members(context.groups(sheet, step.by)[1]):
         rows = sorted(group, key=depths.__getitem__)
@@ -93,7 +116,8 @@ def streams(sheet: Sheet, step: steps.Streams, context: Context) -> Sheet:
         areas = np.asarray(np.trapezoid(weights[inside], depths[rows][inside], axis=0))
         largest = lists.ordered(map(Entry, words, areas.tolist()))[: step.count]
         chosen = [words.index(entry.word) for entry in largest if entry.weight > 0]
-        chosen.sort(key=(weights > 0).argmax(axis=0).__getitem__)
+        first_appearance = (weights > 0).argmax(axis=0)
+        chosen.sort(key=first_appearance.__getitem__)
         for row, own in zip(rows, weights.tolist(), strict=True):
             found[row] = [Entry(words[at], own[at]) for at in chosen]
     return lists.with_lists(sheet, found)

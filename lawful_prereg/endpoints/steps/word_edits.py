@@ -3,22 +3,29 @@
 import math
 from collections import Counter, defaultdict
 from dataclasses import replace
+from typing import assert_never
 
 import numpy as np
 import polars as pl
 
-from lawful_prereg.endpoints import word_lists as lists
 from lawful_prereg.endpoints.context import Context
 from lawful_prereg.endpoints.sheet import VALUE, Sheet
-from lawful_prereg.endpoints.word_lists import Entry, Words
+from lawful_prereg.endpoints.steps import word_lists as lists
+from lawful_prereg.endpoints.steps.registry import implements
+from lawful_prereg.endpoints.steps.word_lists import Entry, Words
 from lawful_prereg.errors import InvalidInput, hint, show
 from lawful_prereg.spec import word_steps as steps
 from lawful_prereg.store.frames import PlannedRows
 
-_SHORTEST, _STEM = 3, 5
+_SHORTEST = 3
+"""The fewest characters in a word of the `baseline` filter."""
+_STEM = 5
+"""The fewest characters in two words that the `strict` filter compares by their beginnings."""
 
 
+@implements("drop_words")
 def drop_words(sheet: Sheet, step: steps.DropWords, context: Context) -> Sheet:
+    """Remove from each list the step's words, and those in its row's text columns."""
     listed, kept = {word.lower() for word in step.words}, []
     columns = [lists.texts_of(sheet, name) for name in step.columns]
     for row, words in enumerate(lists.lists_of(sheet)):
@@ -27,7 +34,9 @@ def drop_words(sheet: Sheet, step: steps.DropWords, context: Context) -> Sheet:
     return lists.with_lists(sheet, kept)
 
 
+@implements("prompt_filter")
 def prompt_filter(sheet: Sheet, step: steps.PromptFilter, context: Context) -> Sheet:
+    """Copy each row for each level of a new key `filter`, with that filter applied to its list."""
     prompts = map(lists.words_in, lists.prompts_of(sheet, context))
     pairs = zip(lists.lists_of(sheet), prompts, strict=True)
     found = [_filtered(words, prompt, name) for words, prompt in pairs for name in step.filters]
@@ -35,6 +44,7 @@ def prompt_filter(sheet: Sheet, step: steps.PromptFilter, context: Context) -> S
 
 
 def _filtered(words: Words, prompt: set[str], name: str) -> Words:
+    """A list under the filter `name`, given the prompt's words. `PromptFilter` defines each."""
     if name == "baseline":
         return lists.ordered(Entry(word, 1) for word in prompt if len(word) >= _SHORTEST)
     stems = [word for word in prompt if len(word) >= _STEM and name == "strict"]
@@ -46,10 +56,14 @@ def _filtered(words: Words, prompt: set[str], name: str) -> Words:
     return words if name == "none" else [entry for entry in words if not echoes(entry.word)]
 
 
+@implements("consensus", "pool_words")
 def merge(sheet: Sheet, step: steps.Merge, context: Context) -> Sheet:
-    (columns, ids), given = context.groups(sheet, step.by), lists.lists_of(sheet)
+    """Reduce each group to one list: of the words that all its lists hold (`consensus`), or that
+    any does (`pool_words`). A word weighs its mean, with 0 for a list that lacks it."""
+    columns, ids = context.groups(sheet, step.by)
+    given = lists.lists_of(sheet)
 
-    def of(rows: list[int]) -> Words:
+    def words_of(rows: list[int]) -> Words:
         weights = defaultdict(list)
         for entry in (entry for row in rows for entry in given[row]):
             weights[entry.word].append(entry.weight)
@@ -59,19 +73,30 @@ def merge(sheet: Sheet, step: steps.Merge, context: Context) -> Sheet:
             if step.step == "pool_words" or len(found) == len(rows)
         )
 
-    found = [of(rows) for rows in lists.members(ids)]
+    found = [words_of(rows) for rows in lists.members(ids)]
     return lists.with_lists(lists.merged(sheet, context, columns, ids), found)
 
 
+@implements("weigh_words")
 def weigh_words(sheet: Sheet, step: steps.Reweigh, context: Context) -> Sheet:
-    found, smooth = lists.lists_of(sheet), step.weight == "smooth_idf"
+    """Give each word the new weight that `step.weight` names, and sort the lists again."""
+    found = lists.lists_of(sheet)
+    _, ids = context.groups(sheet, step.by)
 
     def weight(entry: Entry, index: int, holders: int, total: int) -> float:
-        if step.weight.endswith("idf"):
-            return entry.weight * math.log((total + smooth) / (holders + smooth))
-        return 1 if step.weight == "one" else 1 / (index + 1)
+        """Of the word at `index` of a list, which `holders` of a group's `total` lists hold."""
+        match step.weight:
+            case "idf":
+                return entry.weight * math.log(total / holders)
+            case "smooth_idf":
+                return entry.weight * math.log((total + 1) / (holders + 1))
+            case "one":
+                return 1
+            case "reciprocal_rank":
+                return 1 / (index + 1)
+        assert_never(step.weight)
 
-    for rows in lists.members(context.groups(sheet, step.by)[1]):
+    for rows in lists.members(ids):
         holders = Counter(entry.word for row in rows for entry in found[row])
         for row in rows:
             found[row] = lists.ordered(
@@ -81,11 +106,16 @@ def weigh_words(sheet: Sheet, step: steps.Reweigh, context: Context) -> Sheet:
     return lists.with_lists(sheet, found)
 
 
+@implements("top_words")
 def top_words(sheet: Sheet, step: steps.TopWords, context: Context) -> Sheet:
+    """Keep the first `step.count` words of each list."""
     return lists.with_lists(sheet, [words[: step.count] for words in lists.lists_of(sheet)])
 
 
+@implements("terms_found")
 def terms_found(sheet: Sheet, step: steps.TermsFound, context: Context) -> Sheet:
+    """Count the words of each list that another measurement tracks as terms, in the planned rows
+    that agree with this row on `step.on`."""
     tracking = [name for name, table in context.tables.items() if "term" in table.keys]
     if step.measurement not in tracking:
         known = hint(step.measurement, tracking)
@@ -94,8 +124,8 @@ def terms_found(sheet: Sheet, step: steps.TermsFound, context: Context) -> Sheet
     theirs = Sheet(PlannedRows(table).frame(), frozenset(table.planned))
 
     def keys(side: Sheet) -> list[tuple[object, ...]]:
-        columns = [side.frame[column].to_list() for column in side.keys(step.on)]
-        return [key[1:] for key in zip(range(len(side.frame)), *columns, strict=True)]
+        columns = side.keys(step.on)
+        return side.frame.select(columns).rows() if columns else [()] * len(side.frame)
 
     for key, term in zip(keys(theirs), lists.texts_of(theirs, "term"), strict=True):
         terms[key].add(term.lower())
@@ -106,16 +136,21 @@ def terms_found(sheet: Sheet, step: steps.TermsFound, context: Context) -> Sheet
     return sheet.with_data(np.array(counts, dtype=np.float64))
 
 
+@implements("spell_words")
 def spell_words(sheet: Sheet, step: steps.SpellWords, context: Context) -> Sheet:
-    texts = [
-        ", ".join(entry.word + f" ({entry.support})" * step.support for entry in words)
-        for words in lists.lists_of(sheet)
-    ]
+    """Write each list as a text value: "fire, snow" or, with the support, "fire (3), snow (2)"."""
+
+    def spelt(entry: Entry) -> str:
+        return f"{entry.word} ({entry.support})" if step.support else entry.word
+
+    texts = [", ".join(map(spelt, words)) for words in lists.lists_of(sheet)]
     return replace(sheet, frame=sheet.frame.with_columns(pl.Series(VALUE, texts)), levels={})
 
 
+@implements("word_rows")
 def word_rows(sheet: Sheet, step: steps.WordRows, context: Context) -> Sheet:
-    """An empty list keeps one row, of the word "" and no weight, so that no planned row is lost."""
+    """Give each word a row, with its weight as the value. An empty list keeps one row, of the word
+    "" and no weight, so that no planned row is lost."""
     found = [words or [Entry("", 0)] for words in lists.lists_of(sheet)]
     owners = np.repeat(np.arange(len(found)), [len(words) for words in found])
     entries = [entry for words in found for entry in words]

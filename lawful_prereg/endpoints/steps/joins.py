@@ -1,0 +1,144 @@
+"""Steps that run another pipeline, and combine its rows with the table's."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from lawful_prereg.endpoints import pipeline  # As a module, since it imports the steps in turn.
+from lawful_prereg.endpoints.context import Context
+from lawful_prereg.endpoints.matching import partners, require_comparable
+from lawful_prereg.endpoints.sheet import (
+    DRAW,
+    VALUE,
+    Sheet,
+    codes,
+    first_rows,
+    group_ids,
+    is_constant,
+)
+from lawful_prereg.endpoints.steps.groups import require_of_groups, rows_at
+from lawful_prereg.endpoints.steps.registry import implements
+from lawful_prereg.errors import InvalidInput, show
+from lawful_prereg.spec import steps
+from lawful_prereg.stats.arrays import Floats, snapped
+from lawful_prereg.stats.vectors import difference, mean_vectors, unit
+
+
+@implements("join")
+def join(sheet: Sheet, step: steps.Join, context: Context) -> Sheet:
+    """Add a column with the value of each row's partner in the step's own pipeline."""
+    other = pipeline.run_pipeline(step, context, f"{context.step}.")
+    on = _kept_apart_in_both(sheet, other, context) + step.on
+    joined = other.scalars().gather(partners(sheet, other, on, step.from_))
+    return replace(sheet, frame=sheet.frame.with_columns(joined.alias(sheet.fresh(step.as_))))
+
+
+@implements("best")
+def best(sheet: Sheet, step: steps.Best, context: Context) -> Sheet:
+    """In each group, keep the rows at the level of `step.choose` where the step's own pipeline
+    has its best value. The lowest level wins a tie. That column and its labels are dropped."""
+    other = pipeline.run_pipeline(step, context, f"{context.step}.")
+    on = _kept_apart_in_both(sheet, other, context) + step.on
+    theirs = other.key(step.choose)
+    own = sheet.key(step.choose)
+    other.require_one_each([*other.keys(on), theirs], "candidate")
+
+    groups = group_ids(other.frame, other.keys(on))
+    losses = -other.numbers() if step.best == "max" else other.numbers()
+    order = np.lexsort((codes(other.frame[theirs]), losses, groups))
+    winners = replace(other, frame=other.frame[order[first_rows(groups[order])]])
+
+    require_comparable(sheet.frame[own], other.frame[theirs])
+    if lacking := {*other.frame[theirs]} - {*sheet.frame[own]}:
+        raise InvalidInput(f"{step.from_} could choose {own} {min(lacking)}, which these rows lack")
+    chosen = winners.frame[theirs].gather(partners(sheet, winners, on, step.from_))
+    dropped = {column for column in sheet.planned if own in (column, column.partition(".")[0])}
+    frame = sheet.frame.filter(sheet.frame[own] == chosen).drop(dropped, strict=False)
+    return replace(sheet, frame=frame, planned=sheet.planned - dropped)
+
+
+def _kept_apart_in_both(sheet: Sheet, other: Sheet, context: Context) -> list[str]:
+    """The curve's column and the null draw, where both tables have them. Partners share these."""
+    return [name for name in context.apart if sheet.find(name) and other.find(name)]
+
+
+@implements("project")
+def project(sheet: Sheet, step: steps.Project, context: Context) -> Sheet:
+    """Replace each vector v by (v − midpoint) · unit(high − low).
+
+    `high` and `low` are the mean vectors of two sides of the step's own pipeline, which must hold
+    other prompts. One such direction is fitted for each level of `step.on`.
+    """
+    fit = pipeline.run_pipeline(step, context, f"{context.step}.")
+    matched = [DRAW, *step.on] if DRAW in fit.planned else step.on
+    vectors = sheet.vectors()
+    fitting = fit.vectors()
+    on = fit.keys(matched)
+    if vectors.shape[1] != fitting.shape[1]:
+        raise InvalidInput(
+            f"the vectors have {vectors.shape[1]} coordinates here and {fitting.shape[1]} in "
+            f"{step.from_}; make them in the same way, from one cohort's vocabulary"
+        )
+    _require_other_prompts(sheet, fit)
+    ids = group_ids(fit.frame, on)
+    for repeat in context.tables[step.from_].design.repeats:
+        pooled = repeat in fit.planned and not repeat.startswith("prompt.")
+        if pooled and not is_constant(fit.frame[repeat], ids):
+            raise InvalidInput(f"one direction would be fitted across {repeat}; add that to `on`")
+    column = fit.key(step.column)
+
+    def mean_of(side: steps.Side) -> Floats:
+        rows = rows_at(fit, column, side, context)
+        present = np.bincount(ids[rows], minlength=ids.max() + 1) > 0
+        require_of_groups(fit, on, ids, present, f"has no {column} = {side!r}")
+        return mean_vectors(fitting[rows], ids[rows])
+
+    high = mean_of(step.high)
+    low = mean_of(step.low)
+    midpoints = (high + low) / 2
+    directions = unit(difference(high, low))
+    row_per_direction = replace(fit, frame=fit.frame[first_rows(ids)])
+    partner = partners(sheet, row_per_direction, matched, step.from_)
+    terms = (vectors - midpoints[partner]) * directions[partner]
+    return sheet.with_data(snapped(terms.sum(axis=1), np.abs(terms).sum(axis=1)))
+
+
+def _require_other_prompts(scored: Sheet, fit: Sheet) -> None:
+    """Refuse to score a prompt on a direction that was fitted to it."""
+    if "prompt" not in scored.planned & fit.planned:
+        return
+    if shared := {*scored.frame["prompt"]} & {*fit.frame["prompt"]}:
+        raise InvalidInput(
+            f"the prompt {show(min(shared))} would be scored on a direction that it helped to "
+            "fit; fit on other prompts"
+        )
+
+
+@implements("stack")
+def stack(sheet: Sheet, step: steps.Stack, context: Context) -> Sheet:
+    """Append the rows of other pipelines, with a new key that names each row's pipeline. Only the
+    keys and labels that all of them have are kept."""
+    path = context.step
+    sheets = {step.name: sheet}
+    for name, other in sorted(step.others.items()):
+        sheets[name] = pipeline.run_pipeline(other, context, f"{path}.{name}.")
+    parts = list(sheets.values())
+    shared = [c for c in sheet.frame.columns if all(c in part.planned for part in parts)]
+    vectors = _padded_vectors(parts) if any(part.holds_vectors for part in parts) else None
+    for part, column in itertools.product(parts, [*shared, VALUE]):
+        require_comparable(sheet.frame[column], part.frame[column])
+    frames = [
+        part.frame.select(*shared, VALUE, pl.lit(name).alias(part.fresh(step.as_)))
+        for name, part in sheets.items()
+    ]
+    stacked = Sheet(pl.concat(frames, how="vertical_relaxed"), frozenset([*shared, step.as_]))
+    return stacked if vectors is None else stacked.with_vectors(vectors)
+
+
+def _padded_vectors(parts: list[Sheet]) -> Floats:
+    """All the tables' vectors, padded to one width with zeros, which change no length or angle."""
+    matrices = [part.vectors() for part in parts]
+    width = max(matrix.shape[1] for matrix in matrices)
+    return np.vstack([np.pad(m, ((0, 0), (0, width - m.shape[1]))) for m in matrices])

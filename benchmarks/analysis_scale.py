@@ -41,6 +41,7 @@ ENDPOINTS = [
 
 
 def prepare(folder, prompts):
+    """Freeze a study with so many prompts in `folder`, attach noise, and return its row count."""
     keys = {"prompt": [f"prompt-{i}" for i in range(prompts)]}
     keys |= {"direction": [f"direction-{i}" for i in range(40)]}
     keys |= {"layer": list(range(5)), "dose": list(range(5))}
@@ -71,6 +72,7 @@ def prepare(folder, prompts):
 
 
 def measure(folder):
+    """Analyse the study in `folder`, and print the seconds and this process's peak memory in kB."""
     start = time.perf_counter()
     results = Workspace(folder).analyze("s")
     seconds = time.perf_counter() - start

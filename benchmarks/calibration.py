@@ -23,15 +23,20 @@ from lawful_prereg.stats import permutations, signs
 from lawful_prereg.stats.statistics import Accuracy, Auc, Difference, MacroF1, Spearman
 from lawful_prereg.stats.stream import Stream
 
-SIZES, ALPHA = (6, 10, 30), 0.05
-NULL_DRAWS, STRUCTURED_DRAWS, MEMBERS = 199, 119, 5
+SIZES = (6, 10, 30)
+ALPHA = 0.05
+NULL_DRAWS = 199
+STRUCTURED_DRAWS = 119
+MEMBERS = 5
 
 
 def normal(rng, n):
+    """n standard normal values."""
     return rng.normal(size=n)
 
 
 def skewed(rng, n):
+    """n right-skewed values with mean 0."""
     return rng.exponential(size=n) - 1
 
 
@@ -41,22 +46,28 @@ def families(rng, n):
 
 
 def family_means(rng, n):
+    """The mean of each of n families."""
     return families(rng, n).mean(axis=1)
 
 
 def halves(n):
+    """Labels 0 and 1 in turn."""
     return np.arange(n) % 2
 
 
 def flip(data, alternative="greater"):
+    """A sign-flip test of the values that `data(rng, n)` draws."""
     return lambda rng, n, stream: signs.sign_flip(
         np.atleast_2d(data(rng, n)), alternative, NULL_DRAWS, stream
     )
 
 
 def permute(statistic, alternative="greater", blocks=None, clusters=None):
+    """A permutation test of `statistic(rng, n)`. `blocks(n)` and `clusters(n)` give units'
+    codes."""
+
     def test(rng, n, stream):
-        groups = [ids and ids(n) for ids in (blocks, clusters)]
+        groups = [ids(n) if ids else None for ids in (blocks, clusters)]
         return permutations.permutation(
             [statistic(rng, n)], alternative, NULL_DRAWS, stream, *groups, studentized=True
         )
@@ -65,6 +76,7 @@ def permute(statistic, alternative="greater", blocks=None, clusters=None):
 
 
 def two_groups(data, kind=Difference):
+    """A statistic of two equal groups, both drawn by `data(rng, n)`."""
     return lambda rng, n: kind(data(rng, n), halves(n))
 
 
@@ -75,23 +87,28 @@ def unequal(rng, n):
 
 
 def members(n):
+    """The family of each member of n families."""
     return np.repeat(np.arange(n), MEMBERS)
 
 
 def layers(rng, n):
+    """Values at 8 layers, [8, n], with half of the variance shared by a unit's layers."""
     return rng.normal(size=n) + rng.normal(size=(8, n))
 
 
 def guesses(kind):
+    """A statistic of random guesses among three classes."""
     return lambda rng, n: kind(rng.integers(3, size=n), np.arange(n) % 3)
 
 
 def mcnemar(rng, n, stream):
+    """McNemar's test of n pairs of coin tosses."""
     change = np.subtract(*rng.integers(2, size=(2, n)))
     return signs.mcnemar(int((change > 0).sum()), int((change < 0).sum()), n, "greater")
 
 
 def shift(rng, n, stream):
+    """The circular-shift test of two unrelated smooth curves."""
     smooth = [x + np.roll(x, 1) + np.roll(x, 2) for x in rng.normal(size=(2, n))]
     return permutations.circular_shift(Spearman(*smooth), "two_sided", reverse=True)
 
@@ -128,13 +145,15 @@ TESTS = {
 
 
 def rejections(name, test, studies, n):
+    """The share of simulated studies of n units in which a test rejects."""
     rng = np.random.default_rng([n, *name.encode()])
     return np.mean([test(rng, n, Stream(name, n, study)).p <= ALPHA for study in range(studies)])
 
 
 def structured(studies, n):
-    """Through a frozen study, with one point of a curve for each simulated study. Two receivers
-    see the same n donors, so the receivers' contrasts are dependent."""
+    """The share of simulated studies in which the structured test rejects. They run as one frozen
+    study, with a point of its curve for each. Two receivers see the same n donors, so the
+    receivers' contrasts are dependent."""
     keys = {"study": list(range(studies)), "receiver": [0, 1], "donor": list(range(n))}
     table = {"id": "d", "kind": "table", "keys": keys}
     table["columns"] = dict.fromkeys(keys, "integer") | {"y": "number"}
@@ -168,6 +187,7 @@ def structured(studies, n):
 
 
 def test_table(studies):
+    """Print each test's rate of false rejections, by the number of units."""
     header("Test", *(f"{n} units" for n in SIZES))
     cells = {name: partial(rejections, name, test) for name, test in TESTS.items()}
     for name, cell in (cells | {"Structured, shared donors": structured}).items():
@@ -175,7 +195,7 @@ def test_table(studies):
 
 
 def simulated(measure, world, effect, studies):
-    """Every form of a design sees the same studies."""
+    """`measure(columns, seed)` of each study that a world draws. Every call sees the same ones."""
     rng = np.random.default_rng(0)
     return np.array([measure(world(rng, effect), study) for study in range(studies)])
 
@@ -187,13 +207,16 @@ def passes(form, bound, world, effect, studies):
     return f"{np.mean(simulated(form.limits, world, effect, studies)[:, 0] > bound):.1%}"
 
 
-BOTH, FLIP = ["a", "b"], {"method": "sign_flip"}
+BOTH = ["a", "b"]
+FLIP = {"method": "sign_flip"}
 PERMUTE = {"method": "permutation", "relabel": "side", "alternative": "two_sided"}
 CHANCE = {"method": "score", "null": 0.5}
-AS_UNITS, TWO_WAY = Form(test=FLIP, version=1), Form(cluster=BOTH, test=FLIP)
+AS_UNITS = Form(test=FLIP, version=1)
+TWO_WAY = Form(cluster=BOTH, test=FLIP)
 
 
 def versions(*fields, **named):
+    """One form under version 1 and version 2 of the methods."""
     return Form(*fields, **named, version=1), Form(*fields, **named)
 
 
@@ -323,6 +346,7 @@ DESIGNS = {
 
 
 def design_table(studies):
+    """Print each design's false passes and power, in its plain and its sound form."""
     header(
         "Design",
         "Nominal",
@@ -338,6 +362,7 @@ def design_table(studies):
 
 
 def stronger_table(studies):
+    """Print how often a lower limit passes as the effect grows, under both versions."""
     effects = (0, 0.5, 1, 2, 3, 5)
     header("Lower limit > ½", *(f"d = {effect}" for effect in effects))
     for name, world, forms in (
@@ -359,6 +384,7 @@ def coverage(form, world, effect, truth, studies):
 
 
 def ratio_table(studies):
+    """Print the precision and coverage of a mean of ratios, and of a ratio of means."""
     header("A restored share of 0.8, 20 units", "SD of the estimate", "Coverage (width)")
     for name, form, world in (
         ("Mean of ratios", Form(), designs.restored(20, as_ratios=True)),
@@ -374,6 +400,7 @@ def ratio_table(studies):
 
 
 def mean_table(studies):
+    """Print the coverage of t and studentized intervals of a mean, by skew and units."""
     sizes = (4, 6, 10, 30)
     header("Mean", *(f"{n} units" for n in sizes))
     for name, world in (
@@ -425,6 +452,7 @@ INTERVALS = {
 
 
 def interval_table(studies):
+    """Print each interval's coverage under both versions, by the number of units."""
     header("Interval", *(f"{n} units" for n in SIZES))
     for name, (world, effect, truth, *forms) in INTERVALS.items():
         cells = ([coverage(f, world(n), effect, truth, studies) for f in forms] for n in SIZES)

@@ -6,6 +6,7 @@ analyses them, at a version of the methods.
 
 import numpy as np
 import polars as pl
+from numpy.random import Generator
 from scipy.special import ndtr
 
 from lawful_prereg.endpoints.context import Context
@@ -17,7 +18,8 @@ from lawful_prereg.spec.endpoints import Endpoint
 from lawful_prereg.stats import METHODS
 from lawful_prereg.stats.stream import Stream
 
-RESAMPLES, MEMBERS = 999, 5
+RESAMPLES = 999
+MEMBERS = 5
 STATISTICS = {
     "difference": {"column": "side", "high": 1, "low": 0},
     "auc": {"column": "side", "high": 1, "low": 0},
@@ -30,6 +32,8 @@ STATISTICS = {
 
 
 class Form:
+    """An endpoint on ready-made unit values, analysed by version 1 or 2 of the methods."""
+
     def __init__(self, statistic="mean", cluster=None, test=None, version=2, **interval):
         given = {"id": "e", "role": "primary", "from": "d", "value": "y", "unit": "u"}
         given["statistic"] = {"method": statistic} | STATISTICS.get(statistic, {})
@@ -42,11 +46,12 @@ class Form:
         self.methods = METHODS if version == 2 else {}
 
     def sample(self, columns):
+        """The statistic on one study's columns."""
         frame = pl.DataFrame({"u": np.arange(len(columns["value"]))} | columns)
         return draw_sample(Sheet(frame, frozenset(frame.columns) - {"value"}), self.endpoint)
 
     def limits(self, columns, seed):
-        """A limit that is null excludes nothing."""
+        """One study's (lower, upper). A missing limit is an infinity, which excludes nothing."""
         found = interval_of(
             self.sample(columns), self.endpoint.interval, Stream(seed), self.methods
         )
@@ -54,6 +59,7 @@ class Form:
         return lower, np.inf if found.upper is None else found.upper
 
     def p(self, columns, seed):
+        """One study's p-value."""
         sample = self.sample(columns)
         curve = Curve(sample.sheet, ["u"], [None], [sample.sheet], [sample])
         context = Context({}, None, {}, methods=self.methods)
@@ -61,16 +67,19 @@ class Form:
 
 
 def normal(n):
+    """n independent normal values with mean `effect`."""
     return lambda rng, effect: {"value": rng.normal(effect, size=n)}
 
 
 def left_skewed(n, kind="lognormal"):
-    """With mean `effect`."""
+    """n lognormal or exponential values, negated and shifted to the mean `effect`."""
     mean = {"lognormal": np.exp(0.5), "exponential": 1}[kind]
-    return lambda rng, effect: {"value": effect + mean - getattr(rng, kind)(size=n)}
+    draw = {"lognormal": Generator.lognormal, "exponential": Generator.exponential}[kind]
+    return lambda rng, effect: {"value": effect + mean - draw(rng, size=n)}
 
 
 def two_groups(high, low, high_sd=1):
+    """`high` normal units with mean `effect` and SD `high_sd`, and `low` standard normal ones."""
     side = np.repeat([1, 0], [high, low])
     spread = np.where(side, high_sd, 1)
     return lambda rng, effect: {"value": rng.normal(effect * side, spread), "side": side}
@@ -129,7 +138,8 @@ def correlated(n):
     """Normal pairs whose Spearman correlation is `effect`."""
 
     def world(rng, effect):
-        x, pearson = rng.normal(size=n), 2 * np.sin(effect * np.pi / 6)
+        x = rng.normal(size=n)
+        pearson = 2 * np.sin(effect * np.pi / 6)
         return {"value": rng.normal(pearson * x, (1 - pearson**2) ** 0.5), "x": x}
 
     return world
@@ -171,4 +181,5 @@ def restored(n, as_ratios=False):
 
 
 def auc_of(shift):
+    """The true AUC of two normal groups whose means are `shift` standard deviations apart."""
     return ndtr(shift / 2**0.5)

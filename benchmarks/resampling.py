@@ -20,30 +20,38 @@ Case = tuple[str, int, Callable[[], object], Callable[..., object]]
 
 
 def auc_by_ranks(high, low, axis):
+    """The AUC for SciPy's resamplers, from the rank sum."""
     ranks = stats.rankdata(np.concatenate([high, low], axis=axis), axis=axis)
     count = high.shape[-1]
     return (ranks[..., :count].sum(axis) - count * (count + 1) / 2) / (count * low.shape[-1])
 
 
 def auc_by_pairs(high, low, axis):
-    high, low = high[..., :, None], low[..., None, :]
+    """The AUC for SciPy's resamplers, by comparing all pairs."""
+    high = high[..., :, None]
+    low = low[..., None, :]
     return (high > low).mean((-1, -2)) + (high == low).mean((-1, -2)) / 2
 
 
 def difference(high, low, axis):
+    """The difference of means, for SciPy's resamplers."""
     return high.mean(axis) - low.mean(axis)
 
 
 def spearman(x, y, axis):
+    """Spearman's correlation, for SciPy's resamplers."""
     x, y = (stats.rankdata(v, axis=axis) - (v.shape[-1] + 1) / 2 for v in (x, y))
     return (x * y).sum(axis) / np.sqrt((x * x).sum(axis) * (y * y).sum(axis))
 
 
 def cases(n: int, draws: int) -> Iterator[Case]:
+    """For n units, each job as (name, the speed-up that is the goal, our call, SciPy's call)."""
     x, y = np.random.default_rng(n).normal(size=(2, n))
-    sides, stream = np.arange(n) % 2, Stream(0)
+    sides = np.arange(n) % 2
+    stream = Stream(0)
     groups = (x[sides == 1], x[sides == 0])
-    plain, sided = Scheme(n), Scheme(n, strata=sides)
+    plain = Scheme(n)
+    sided = Scheme(n, strata=sides)
     boot = partial(stats.bootstrap, n_resamples=draws, method="percentile", vectorized=True)
     permute = partial(stats.permutation_test, n_resamples=draws, vectorized=True)
     of_means = partial(
@@ -51,7 +59,8 @@ def cases(n: int, draws: int) -> Iterator[Case]:
     )
     of_any = partial(percentile_bootstrap, level=0.95, resamples=draws, stream=stream)
     test = partial(permutation, alternative="greater", resamples=draws, stream=stream)
-    ranks, other = stats.rankdata(x), stats.rankdata(y)
+    ranks = stats.rankdata(x)
+    other = stats.rankdata(y)
 
     def auc():
         return of_any(Auc(x, sides), sided)
@@ -95,6 +104,7 @@ def cases(n: int, draws: int) -> Iterator[Case]:
 
 
 def compare(size: str, case: Case, rounds: int = 3) -> None:
+    """Time one job both ways, and print its row."""
     name, goal, ours, peer = case
     mine, *theirs = best_of(ours, peer, partial(peer, batch=500), rounds=rounds)
     best = min(theirs)

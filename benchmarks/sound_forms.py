@@ -26,7 +26,8 @@ FLIP = {"method": "sign_flip", "alternative": "greater", "resamples": 999}
 
 
 def table(values, labels=None, **keys):
-    """Integer keys in alphabetical order, so that planned rows are sorted. `u` has the labels."""
+    """A table with so many levels of each key, and `values` as a map from column to type. The keys
+    are in alphabetical order, so that planned rows are sorted. The key `u` has the labels."""
     axes = [
         Axis(keys={key: list(range(count))}, labels=(labels or {}) if key == "u" else {})
         for key, count in sorted(keys.items())
@@ -37,10 +38,12 @@ def table(values, labels=None, **keys):
 
 
 def p_values(design, world, effect, studies, *steps, **fields):
-    """[studies, points]. `world(rows, effect)` gives the value columns."""
+    """An endpoint's p-values in simulated studies, as [studies, points]. `world(rows, effect)`
+    gives the value columns, and `steps` and `fields` define the endpoint."""
     given = {"id": "e", "role": "primary", "from": "d", "value": "y", "unit": "u"}
     given |= {"steps": list(steps), "statistic": {"method": "mean"}, "test": FLIP} | fields
-    endpoint, rows = Endpoint.model_validate(given), PlannedRows(design).frame()
+    endpoint = Endpoint.model_validate(given)
+    rows = PlannedRows(design).frame()
     carried = (
         rehearse(EndpointSet(items=[endpoint]), {"d": design}, Problems()).contexts["e"].carried
     )
@@ -56,7 +59,7 @@ def p_values(design, world, effect, studies, *steps, **fields):
 
 
 def noise(rows, effect):
-    """The effect lies at the first layer, or else in the second arm."""
+    """Normal noise, with the effect added at the first layer, or else in the second arm."""
     carries = rows["layer"] == 0 if "layer" in rows else rows["arm"]
     return {"y": RANDOM.normal(size=len(rows)) + effect * np.asarray(carries)}
 
@@ -76,6 +79,8 @@ def families(rows, effect):
 
 
 def show(name, design, world, effect, *steps, studies=STUDIES, rule=None, **fields):
+    """Print how often a design passes with no effect and with `effect`. `rule` judges a study's
+    p-values; by default all must be at most 0.05."""
     rule = rule or (lambda p: p.max() <= 0.05)
     found = (p_values(design, world, size, studies, *steps, **fields) for size in (0, effect))
     level, power = (np.mean([rule(p) for p in each]) for each in found)
@@ -83,6 +88,7 @@ def show(name, design, world, effect, *steps, studies=STUDIES, rule=None, **fiel
 
 
 def probes():
+    """Print the rows for probes whose folds and entities do or do not follow the families."""
     units = np.arange(48)
     labels = {"u.family": units // 4, "u.frame": units % 4, "u.side": units // 4 % 2}
     design = table({"y": "vector"}, {k: v.tolist() for k, v in labels.items()}, u=48)
@@ -106,7 +112,9 @@ def probes():
 
 
 def steps():
-    layers, arms = table({"y": "number"}, u=16, layer=5), table({"y": "number"}, u=16, arm=2)
+    """Print the rows for maxima, absolute values, filters on data and several tests."""
+    layers = table({"y": "number"}, u=16, layer=5)
+    arms = table({"y": "number"}, u=16, arm=2)
     show("max over layers", layers, noise, 1, {"step": "max", "by": ["u"]})
     show("test of the maximum", layers, noise, 1, over="layer", test=FLIP | {"maximum": True})
     size = {"step": "arithmetic", "op": "abs"}

@@ -18,6 +18,7 @@ def steps_of(pipeline: steps.Pipeline) -> list[steps.Step]:
 
 
 def matches_of(pipeline: steps.Pipeline) -> Iterator[Match]:
+    """The match of each `where` and `indicator` step, those of inner pipelines included."""
     for step in steps_of(pipeline):
         if isinstance(step, steps.Where | steps.Indicator):
             yield step.match

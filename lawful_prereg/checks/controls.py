@@ -23,28 +23,35 @@ from lawful_prereg.spec.lock import Finding, Lock
 
 
 def control_findings(lock: Lock, root: Path, rehearsal: Rehearsal) -> Iterator[Finding]:
-    """For each primary that ranks a direction, unless another ranks the same one soundly."""
+    """Findings on the primary endpoints that rank a direction among controls with worse chances
+    than its own. None is given if another primary ranks the same direction soundly."""
     origins = {
         member: origin_of(lock, recipe, root)[1]
         for recipe in lock.directions
         for member in recipe.members()
     }
-    unsound, sound = [], set()
+    unsound = []
+    sound = set()
     for name, each in rehearsal.endpoints.items():
-        if ranks_direction(each.endpoint, each.evaluation) and (sides := _sides(lock, each)):
-            own, controls = ([origins[member] for member in side] for side in sides)
-            ranked = each.endpoint.from_, *sides[0]
-            problems = [*_unmatched(own, controls), *_chosen_layer(lock, root, each)]
-            unsound += [(name, ranked, problem) for problem in problems]
-            sound |= set() if problems else {ranked}
+        sides = _sides(lock, each) if ranks_direction(each.endpoint, each.evaluation) else None
+        if not sides:
+            continue
+        own, controls = ([origins[member] for member in side] for side in sides)
+        ranked = (each.endpoint.from_, *sides[0])
+        problems = [*_unmatched(own, controls), *_chosen_layer(lock, root, each)]
+        unsound += [(name, ranked, problem) for problem in problems]
+        if not problems:
+            sound.add(ranked)
     for name, ranked, problem in unsound:
         if ranked not in sound:
             yield Finding(check="unmatched_controls", subject=name, message=problem)
 
 
 def _sides(lock: Lock, ranking: RehearsedEndpoint) -> tuple[list[str], list[str]] | None:
-    """The directions of the smaller group, and those of the larger: the own, and the controls."""
-    sample, rows = ranking.evaluation.curve.samples[0], ranking.rows[ranking.endpoint.from_]
+    """The names of the directions under test and of their controls, which are the smaller and the
+    larger of the two compared groups. None if the endpoint compares no directions."""
+    sample = ranking.evaluation.curve.samples[0]
+    rows = ranking.rows[ranking.endpoint.from_]
     if sample.sides is None or not lock.directions or "direction" not in rows.columns:
         return None
     (unit,) = sample.sheet.keys(ranking.endpoint.units)
@@ -57,6 +64,8 @@ def _sides(lock: Lock, ranking: RehearsedEndpoint) -> tuple[list[str], list[str]
 
 
 def _unmatched(own: list[Direction], controls: list[Direction]) -> Iterator[str]:
+    """A problem for each recipe under test that is made in a way that favours it over the
+    controls."""
     some_random = any(isinstance(control, directions.RandomDirections) for control in controls)
     for recipe in own:
         refitted = all(
@@ -95,6 +104,8 @@ def _chosen_layer(lock: Lock, root: Path, ranking: RehearsedEndpoint) -> Iterato
 
 
 def _favours_a_direction(history: History, name: str) -> bool:
+    """Whether a study's selection `name` depends on how particular directions did: it names one, or
+    pools too few for each to be just one of many."""
     lock = history.governing
     selection = next(each for each in lock.endpoints.selections if each.id == name)
     table = lock.readable[selection.from_]

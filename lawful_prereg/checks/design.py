@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from lawful_prereg.checks.rehearsal import Rehearsal
-from lawful_prereg.endpoints.context import Comparison
+from lawful_prereg.endpoints.context import Comparison, Context
 from lawful_prereg.endpoints.evaluate import Evaluation
 from lawful_prereg.endpoints.sheet import Sheet, codes, group_ids, is_constant
 from lawful_prereg.errors import Problems
@@ -16,21 +16,23 @@ from lawful_prereg.spec.lock import Design, Finding, Table
 from lawful_prereg.store.frames import PlannedRows
 
 CONTROLS = 19
+"""The fewest controls among which a direction can rank first at p = 0.05."""
 
 
 def design_findings(
     endpoints: list[Endpoint], tables: Mapping[str, Table], rehearsal: Rehearsal, problems: Problems
 ) -> Iterator[Finding]:
+    """Findings on each rehearsed endpoint: units that are not independent, a steering direction
+    that is not ranked among controls, and a tested label that coincides with a nuisance label."""
     rehearsed = [
         (e, rehearsal.evaluations[e.id]) for e in endpoints if e.id in rehearsal.evaluations
     ]
     ranked = {e.from_ for e, evaluation in rehearsed if ranks_direction(e, evaluation)}
     ranked |= {e.from_ for e in endpoints if e.id not in rehearsal.evaluations}  # Not yet known.
     for endpoint, evaluation in rehearsed:
-        table, context = tables[endpoint.from_], rehearsal.contexts[endpoint.id]
+        table = tables[endpoint.from_]
         if endpoint.test or endpoint.interval:
-            for sample in evaluation.curve.samples[:1]:
-                yield from _dependence(endpoint, sample.sheet, table.design)
+            yield from _dependence(endpoint, evaluation.curve.samples[0].sheet, table.design)
         steered = table.provenance == "computed" and "direction" in table.keys
         claims = endpoint.role == "primary" and endpoint.inferential
         if steered and claims and endpoint.from_ not in ranked:
@@ -41,22 +43,29 @@ def design_findings(
                 f"over prompts. Add a primary endpoint that ranks it among at least {CONTROLS} "
                 "controls (unit direction, a permutation test, a rule on p)",
             )
-        comparisons = list(context.comparisons)
-        if column := endpoint.statistic_column:
-            sheet = evaluation.curve.sheet
-            comparisons.append(Comparison(sheet, sheet.column(column)))
+        context = rehearsal.contexts[endpoint.id]
         with problems.at(f"endpoint {endpoint.id}: nuisance"):
-            source = context.source(endpoint)
-            for nuisance in source.keys([*table.design.nuisance, *endpoint.nuisance]):
-                for comparison in comparisons:
-                    if _aliased(comparison, nuisance, endpoint.over):
-                        yield Finding(
-                            check="aliased_label",
-                            subject=endpoint.id,
-                            message=f"{comparison.column} is aliased with {nuisance} on the rows "
-                            "compared, so the endpoint cannot tell them apart. Compare rows in "
-                            "which the two are related in opposite ways",
-                        )
+            yield from _aliased_labels(endpoint, evaluation.curve.sheet, context, table.design)
+
+
+def _aliased_labels(
+    endpoint: Endpoint, units: Sheet, context: Context, design: Design
+) -> Iterator[Finding]:
+    """A finding wherever a step or the statistic compares rows by a label that splits them just
+    as a nuisance label does. `units` is the table that the steps left."""
+    comparisons = list(context.comparisons)
+    if endpoint.statistic_column:
+        comparisons.append(Comparison(units, units.column(endpoint.statistic_column)))
+    for nuisance in context.source(endpoint).keys([*design.nuisance, *endpoint.nuisance]):
+        for comparison in comparisons:
+            if _aliased(comparison, nuisance, endpoint.over):
+                yield Finding(
+                    check="aliased_label",
+                    subject=endpoint.id,
+                    message=f"{comparison.column} is aliased with {nuisance} on the rows "
+                    "compared, so the endpoint cannot tell them apart. Compare rows in "
+                    "which the two are related in opposite ways",
+                )
 
 
 def ranks_direction(endpoint: Endpoint, evaluation: Evaluation) -> bool:
@@ -73,6 +82,9 @@ def ranks_direction(endpoint: Endpoint, evaluation: Evaluation) -> bool:
 
 
 def _dependence(endpoint: Endpoint, sheet: Sheet, design: Design) -> Iterator[Finding]:
+    """Findings where what an endpoint takes as independent (its clusters, or else its units) are
+    repeats of one thing, or share a family, template or direction. `sheet` has a row for each
+    unit."""
     frame = sheet.frame
     columns = sheet.keys(endpoint.clusters or endpoint.units)
     units = group_ids(frame, columns)
@@ -120,30 +132,37 @@ def _dependence(endpoint: Endpoint, sheet: Sheet, design: Design) -> Iterator[Fi
 
 def _aliased(comparison: Comparison, nuisance: str, over: str | None) -> bool:
     """Whether the nuisance label tells the rows apart exactly as the tested label does."""
-    sheet, frame = comparison.sheet, comparison.sheet.frame
+    sheet = comparison.sheet
+    frame = comparison.sheet.frame
     if nuisance not in frame.columns or comparison.column not in sheet.planned - {nuisance}:
         return False
-    label, rival = frame[comparison.column], frame[nuisance]
+    label = frame[comparison.column]
+    rival = frame[nuisance]
     if comparison.other:
         bare = nuisance.partition(".")[2] or nuisance
         sides = [f"{c.partition('.')[0]}.{bare}" for c in (comparison.column, comparison.other)]
         if not {*sides} <= {*frame.columns} or comparison.column in sides:
             return False
-        label, rival = label == frame[comparison.other], frame[sides[0]] == frame[sides[1]]
-    return _same_partition(
-        label, rival, group_ids(frame, filter(None, [over and sheet.find(over)]))
-    )
+        label = label == frame[comparison.other]
+        rival = frame[sides[0]] == frame[sides[1]]
+    curve_column = sheet.find(over) if over else None
+    points = group_ids(frame, [curve_column] if curve_column else [])
+    return _same_partition(label, rival, points)
 
 
 def _same_partition(left: pl.Series, right: pl.Series, blocks: np.ndarray) -> bool:
+    """Whether two columns group the rows of every block alike, and split at least one block."""
     frame = pl.DataFrame({"block": blocks, "left": codes(left), "right": codes(right)})
-    cells = [frame.n_unique(["block", *c]) for c in ([], ["left"], ["right"], ["left", "right"])]
-    return cells[0] < cells[1] == cells[2] == cells[3]
+    by_left = frame.n_unique(["block", "left"])
+    by_right = frame.n_unique(["block", "right"])
+    by_both = frame.n_unique(["block", "left", "right"])
+    return frame.n_unique(["block"]) < by_left == by_right == by_both
 
 
 def aliasing_notes(table: Table) -> Iterator[str]:
     """Labels that a nuisance label determines within every family, though perhaps not overall."""
-    if not (family := table.design.family):
+    family = table.design.family
+    if not family:
         return
     for nuisance in table.design.nuisance:
         for axis, frame in zip(table.axes, PlannedRows(table).axes, strict=True):

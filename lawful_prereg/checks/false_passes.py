@@ -26,8 +26,9 @@ from lawful_prereg.spec.rehearsed import FalsePasses
 from lawful_prereg.stats.arrays import Undefined
 
 HIGHEST_LEVEL = 0.1
-DRAWS, MOST_STAGES = 200, 10
+DRAWS = 200
 """A world is run in stages of so many draws, until it is clear on which side its rate lies."""
+MOST_STAGES = 10
 _FEWEST_DRAWS = 20
 _SCREEN = 50
 """A stage of the search for a bound that any noise reaches, which is a gross fault."""
@@ -47,20 +48,24 @@ class Outcome:
 
     @property
     def tolerated(self) -> float:
-        """Methods that are only approximate may be a little off."""
+        """The highest rate that is accepted: a little above the level, for approximate methods."""
         return 1.25 * self.level + 0.005
 
     @property
     def rate(self) -> float:
+        """The share of simulated studies that passed."""
         return self.passes / self.draws
 
     @property
     def clearly_exceeds(self) -> bool:
+        """Whether a binomial test leaves almost no doubt that the rate is above the tolerated
+        one."""
         from scipy.special import bdtrc
 
         return bool(bdtrc(self.passes - 1, self.draws, self.tolerated) < _DOUBT)
 
     def record(self) -> FalsePasses:
+        """The outcome as a lock stores it."""
         rate = round(self.rate, 4)
         return FalsePasses(rate=rate, level=self.level, world=self.world.name, draws=self.draws)
 
@@ -75,10 +80,12 @@ def nominal_level(endpoint: Endpoint) -> float:
 
 
 def null_outcomes(rehearsed: RehearsedEndpoint) -> list[Outcome]:
-    """The outcome in each world, or none if the endpoint cannot be simulated."""
+    """Simulate an endpoint's rule in each world with no effect. The list is empty if it cannot be
+    simulated. If it fails even under independent noise, no other world is tried."""
     if not any(rehearsed.values_read.values()):  # Its result is fixed by the design.
         return []
     endpoint = _without_ratio(rehearsed.endpoint)
+    # The noise is large beside any constant in the steps.
     size = 10 * max(constants_of(endpoint, rehearsed.data_names), default=0.1)
     dependent = list(dependent_worlds(rehearsed))
     worlds = [World(), *dependent]
@@ -110,7 +117,8 @@ def _without_ratio(endpoint: Endpoint) -> Endpoint:
 
 def _against_no_effect(endpoint: Endpoint, rehearsed: RehearsedEndpoint) -> Endpoint | None:
     """The endpoint with those of its bounds that mean "more than no effect", if it has any."""
-    method, rules = endpoint.statistic.method, endpoint.pass_if
+    method = endpoint.statistic.method
+    rules = endpoint.pass_if
     centre = 0.5 if method == "auc" else 0
     shifted = method in ("mean", "median") and adds_a_reference(endpoint, rehearsed.data_names)
     kept: dict[Any, Bounds] = {}
@@ -135,7 +143,9 @@ def _each_claim(endpoint: Endpoint) -> Iterator[Endpoint]:
 
 
 def _moved(endpoint: Endpoint, trials: list[Trial]) -> Endpoint:
-    """A rule of one claim, set against the value that the statistic has in these trials."""
+    """An endpoint whose rule has one bound, with that bound (or the test's null) moved to the
+    statistic's true value, as these trials estimate it. The rule's claim is then just false. The
+    stated value stays if it is within three standard errors of that."""
     estimates = []
     for trial in trials:
         try:
@@ -147,7 +157,8 @@ def _moved(endpoint: Endpoint, trials: list[Trial]) -> Endpoint:
     ((name, bounds),) = endpoint.pass_if.items()
     stated = (endpoint.null or 0.0) if name == "p" else bounds.limits()[0][1]
     middle = statistics.median if endpoint.statistic.method == "median" else statistics.fmean
-    truth, error = middle(estimates), statistics.stdev(estimates) / math.sqrt(len(estimates))
+    truth = middle(estimates)
+    error = statistics.stdev(estimates) / math.sqrt(len(estimates))
     truth = stated if abs(truth - stated) <= 3 * error else truth
     if name == "p" and endpoint.test:
         if isinstance(endpoint.test, Score):
@@ -186,13 +197,17 @@ def _run(
     moved: bool = False,
     stage: int | None = None,
 ) -> Outcome | None:
-    """None if nearly every draw leaves the endpoint void."""
+    """Count a rule's passes in one world, in stages of `stage` draws, until its rate is acceptable
+    or clearly too high. With `moved`, the rule's bound is first moved to the simulated truth. None
+    if nearly every draw leaves the endpoint void."""
     level = nominal_level(endpoint)
     endpoint = quicker(endpoint, level)
     affordable = _WORK // _cost(rehearsed, endpoint)
     stage = min(max(affordable, _FEWEST_DRAWS), stage or DRAWS)
-    supply, outcome = Trials(rehearsed, endpoint, world), Outcome(world, level, 0, 0)
-    if not (trials := list(supply.take(_FEWEST_DRAWS))):
+    supply = Trials(rehearsed, endpoint, world)
+    outcome = Outcome(world, level, 0, 0)
+    trials = list(supply.take(_FEWEST_DRAWS))
+    if not trials:
         return None
     trials += supply.take(stage - _FEWEST_DRAWS)
     endpoint = _moved(endpoint, trials) if moved else endpoint
@@ -206,7 +221,7 @@ def _run(
 
 
 def _cost(rehearsed: RehearsedEndpoint, endpoint: Endpoint) -> int:
-    """Of one draw, roughly, in rows through the steps."""
+    """Roughly what one simulated study costs, counted in rows that pass through the steps."""
     resamples = endpoint.test_resamples if "p" in endpoint.pass_if else 0
     if endpoint.redoes_steps:
         return 40_000 + rehearsed.size * (1 + resamples // 8)

@@ -28,6 +28,8 @@ _done: dict[str, tuple[list[Outcome], Rehearsed]] = {}
 
 @dataclass(frozen=True)
 class Judged:
+    """What the null rehearsal found: its record for the lock, and its findings."""
+
     record: NullRehearsal
     findings: list[Finding]
     cleared: set[str]
@@ -37,7 +39,9 @@ class Judged:
 def rehearse_nulls(spec: EndpointSet, rehearsal: Rehearsal, with_power: bool = True) -> Judged:
     """Simulate each primary endpoint's rule. A study passes only if every primary does, and each
     must hold its level alone, since the others' effects may be real."""
-    records, findings, cleared = {}, list(_unadjusted_rules(spec)), set()
+    records = {}
+    findings = list(_unadjusted_rules(spec))
+    cleared = set()
     for name, each in sorted(rehearsal.endpoints.items()):
         if each.endpoint.role != "primary" or not each.endpoint.pass_if:
             continue
@@ -54,12 +58,14 @@ def rehearse_nulls(spec: EndpointSet, rehearsal: Rehearsal, with_power: bool = T
 
 
 def _bounds_folds_by_interval(endpoint: Endpoint) -> bool:
-    """Its excess is too small to be sure of in a quick simulation, and has a plain cause."""
+    """Whether a cross-validated score is judged by its lower limit with no test. Such a rule passes
+    noise too often, but by too little for a quick simulation to show."""
     cross_validated = any(isinstance(step, Classifier) for step in endpoint.steps)
     return cross_validated and "lower" in endpoint.pass_if and "p" not in endpoint.pass_if
 
 
 def _simulated(each: RehearsedEndpoint, with_power: bool) -> tuple[list[Outcome], Rehearsed]:
+    """An endpoint's outcomes with no effect, and its record for the lock; cached by design."""
     tested = each.evaluation.judged[0].tested
     adjusted = each.evaluation.judged[0].p_adjusted
     tests_in_family = adjusted / tested.smallest if tested and adjusted else 1.0
@@ -77,6 +83,7 @@ def _simulated(each: RehearsedEndpoint, with_power: bool) -> tuple[list[Outcome]
 
 
 def _finding(each: RehearsedEndpoint, failures: list[Outcome]) -> Finding:
+    """The finding for an endpoint that passed too often, with its worst world and a remedy."""
     worst = max(failures, key=lambda outcome: outcome.rate)
     shared = [c for o in failures if not o.world.across_tables for c in o.world.shared]
     dependent = bool(worst.world.shared) and not worst.world.across_tables
@@ -91,7 +98,8 @@ def _finding(each: RehearsedEndpoint, failures: list[Outcome]) -> Finding:
 
 
 def _for_dependence(each: RehearsedEndpoint, shared: list[str]) -> Iterator[str]:
-    """Remedies, the most specific first."""
+    """Remedies for a rule that fails where rows share noise by the columns `shared`, the most
+    specific first."""
     endpoint = each.endpoint
     clusters = [column for name in endpoint.clusters for column in each.planned_as(name)]
     if any(isinstance(step, Classifier) for step in endpoint.steps):
@@ -108,7 +116,8 @@ def _for_dependence(each: RehearsedEndpoint, shared: list[str]) -> Iterator[str]
         )
     if {*shared} <= {*clusters}:
         yield "The method does not hold with so few clusters; take the default, or add some"
-    if len(both := list(dict.fromkeys(clusters + shared))) == 2:
+    both = list(dict.fromkeys(clusters + shared))
+    if len(both) == 2:
         yield (
             f'Keep a unit for each combination and give "cluster": ["{both[0]}", "{both[1]}"], or '
             "take a mean over one of the two, which limits the claim to its levels"
@@ -117,7 +126,10 @@ def _for_dependence(each: RehearsedEndpoint, shared: list[str]) -> Iterator[str]
 
 
 def _for_bias(each: RehearsedEndpoint, outcome: Outcome) -> Iterator[str]:
-    endpoint, used = each.endpoint, steps_of(each.endpoint)
+    """Remedies for a rule that fails for another cause than shared noise, the most specific
+    first."""
+    endpoint = each.endpoint
+    used = steps_of(each.endpoint)
     bound = endpoint.pass_if.get("p")
     if bound and (bound.le or bound.lt) is None:
         yield "A large p shows nothing; to claim no effect, bound both limits of an interval"
@@ -164,14 +176,15 @@ def _for_bias(each: RehearsedEndpoint, outcome: Outcome) -> Iterator[str]:
 def _unadjusted_rules(spec: EndpointSet) -> Iterator[Finding]:
     """Each rule that passes if any of several tests does, and does not pay for the chances."""
     family_of = {name: family.id for family in spec.families for name in family.endpoints}
-    # For each endpoint or rule, the level of each separate chance to pass. A family is one chance.
-    chances = {
-        e.id: {
-            family_of.get(e.id, f" {e.id}") if "p" in e.pass_if else f" {e.id}": nominal_level(e)
-        }
-        for e in spec.items
-        if e.inferential
-    }
+
+    def chance_of(endpoint: Endpoint) -> tuple[str, str]:
+        """The endpoints of a family share one chance, if they are judged on their adjusted p."""
+        if "p" in endpoint.pass_if and endpoint.id in family_of:
+            return "family", family_of[endpoint.id]
+        return "endpoint", endpoint.id
+
+    # For each endpoint or rule, the level of each of its separate chances to pass.
+    chances = {e.id: {chance_of(e): nominal_level(e)} for e in spec.items if e.inferential}
     for rule in spec.rules:
         parts = [chances[name] for name in rule.all or rule.any or () if name in chances]
         if rule.all and parts:
@@ -191,16 +204,20 @@ def _unadjusted_rules(spec: EndpointSet) -> Iterator[Finding]:
 
 
 def _averaged_over(each: RehearsedEndpoint) -> dict[str, int]:
-    """The keys and factors that the steps merge, and whose levels several units share."""
-    endpoint, units = each.endpoint, each.units
-    rows, table = each.rows[endpoint.from_], each.context.tables[endpoint.from_]
+    """The keys and factors that the steps merge and whose levels several units share, each with its
+    number of levels. The result holds for those levels alone."""
+    endpoint = each.endpoint
+    units = each.units
+    rows = each.rows[endpoint.from_]
+    table = each.context.tables[endpoint.from_]
     compared = [*treatments_of(endpoint), *(key for match in matches_of(endpoint) for key in match)]
     compared += [step.choose for step in endpoint.steps if isinstance(step, steps.Best)]
     kept = {*units.columns, *(column for name in compared for column in each.planned_as(name))}
     independent = [c for name in endpoint.clusters or endpoint.units for c in each.planned_as(name)]
     if not independent:
         return {}
-    unit_ids, found = group_ids(rows, independent), {}
+    unit_ids = group_ids(rows, independent)
+    found = {}
     for column in dict.fromkeys([*table.keys, *table.design.factors]):
         if column in kept or column.partition(".")[0] in found:
             continue

@@ -73,7 +73,8 @@ def _on_unit_values(endpoint: Endpoint) -> Endpoint | None:
 
 def _window(endpoint: Endpoint) -> tuple[float, float]:
     """The values of the statistic between which the rule wants it to lie."""
-    floors, ceilings = [-math.inf], [math.inf]
+    floors = [-math.inf]
+    ceilings = [math.inf]
     for name, bounds in endpoint.pass_if.items():
         if name != "p":
             floors += [bound for bound in (bounds.gt, bounds.ge) if bound is not None]
@@ -85,7 +86,9 @@ def _window(endpoint: Endpoint) -> tuple[float, float]:
 
 
 def _of_a_location(study: "_Study", floor: float, ceiling: float) -> Power:
-    """A mean, median, difference or ratio, whose values have a scale that is not known."""
+    """The power of a rule that wants a mean, median, difference or ratio above `floor` and below
+    `ceiling`. The values' scale is not known, so the result is an effect in standard deviations, or
+    the largest standard deviation at which the rule has the wanted power."""
 
     def at(**conditions: Any) -> Power:
         return Power(statistic=study.endpoint.statistic.method, chance=WANTED, **conditions)
@@ -112,11 +115,15 @@ def _of_a_location(study: "_Study", floor: float, ceiling: float) -> Power:
 
 
 def _of_a_bounded_statistic(study: "_Study", floor: float, ceiling: float) -> Power | None:
+    """The power of a rule that wants a share, AUC or the like above `floor` and below `ceiling`.
+    With one bound, it is the true value that the rule detects. With both, it is the chance of a
+    pass at a value between them, or None if that value cannot be simulated."""
     method = study.endpoint.statistic.method
     if math.isfinite(floor) and math.isfinite(ceiling):
         none = 0.5 if method == "auc" else 0.0
         truth = none if floor < none < ceiling else (max(floor, -1) + min(ceiling, 1)) / 2
-        if (signal := _signal_for(method, truth)) is None:
+        signal = _signal_for(method, truth)
+        if signal is None:
             return None
         passes = [study.outcome(study.associated(signal))[0] for _ in range(study.draws)]
         return Power(
@@ -143,10 +150,13 @@ def _signal_for(method: str, value: float) -> float | None:
 
 
 def _rounded(number: float) -> float:
+    """To two significant digits."""
     return float(f"{number:.2g}")
 
 
 class _Detected(NamedTuple):
+    """The signal at which a rule has the wanted power, and the mean estimate there."""
+
     signal: float
     estimate: float
 
@@ -155,12 +165,16 @@ class _Study:
     """An endpoint's units, to be given values and judged."""
 
     def __init__(self, rehearsed: RehearsedEndpoint, endpoint: Endpoint, tests_in_family: float):
-        self.endpoint, self._tests_in_family = endpoint, tests_in_family
+        self.endpoint = endpoint
+        self._tests_in_family = tests_in_family
         self._context = replace(rehearsed.context, simulation=None, quick=True)
         curve = rehearsed.evaluation.curve
-        self._keys, self._sheet = curve.keys, rehearsed.smallest_point
+        self._keys = curve.keys
+        self._sheet = rehearsed.smallest_point
         self._others = len(curve.parts) - 1 if endpoint.maximum else 0
-        frame, self._stream, self._done = self._sheet.frame, Stream("power"), 0
+        frame = self._sheet.frame
+        self._stream = Stream("power")
+        self._done = 0
         self._clusters = [codes(frame[column]) for column in self._sheet.keys(endpoint.clusters)]
         self._sides = draw_sample(self._sheet, endpoint).sides
         work = len(frame) * (1 + self._others) + 400 * self._others
@@ -187,7 +201,8 @@ class _Study:
         in such a ratio that it settles where the power is the wanted one (Robbins and Monro).
         """
         step = 2 / math.sqrt(draw_sample(self._sheet, self.endpoint).independent)
-        low, high = weakest, _STRONGEST
+        low = weakest
+        high = _STRONGEST
         while high - low > step:
             middle = (low + high) / 2
             enough = sum(self.outcome(values(middle))[0] for _ in range(4)) >= 3
@@ -196,13 +211,16 @@ class _Study:
             chance = fmean(self.outcome(values(high))[0] for _ in range(_FEWEST_DRAWS))
             if chance < WANTED:
                 return Power(statistic=self.endpoint.statistic.method, chance=chance, effect=None)
-        effect, effects, estimates = high, [], []
+        effect = high
+        effects = []
+        estimates = []
         for draw in range(self.draws):
             passed, estimate = self.outcome(values(effect))
             if draw >= self.draws // 10:
                 effects.append(effect)
                 estimates.append(estimate)
-            effect += (WANTED - passed) * step * 3 / math.sqrt(draw + 4)
+            error = WANTED - (1 if passed else 0)
+            effect += error * step * 3 / math.sqrt(draw + 4)
         return _Detected(fmean(effects), fmean(estimates))
 
     def outcome(self, parts: list[Sheet]) -> tuple[bool, float]:
@@ -222,10 +240,10 @@ class _Study:
         values = [truth * carries + spread * self._noise()]
         values += [spread * self._noise() for _ in range(self._others)]
         if isinstance(self.endpoint.test, inference.McNemar):
-            values = [np.sign(each) * (np.abs(each) > 0.67 * spread) for each in values]
+            values = [np.where(np.abs(each) > 0.67 * spread, np.sign(each), 0) for each in values]
         sheets = [self._sheet.with_data(each) for each in values]
-        if isinstance(ratio := self.endpoint.statistic, inference.Against):
-            ones = pl.lit(1.0).alias(self._sheet.column(ratio.column))
+        if isinstance(self.endpoint.statistic, inference.Against):  # A ratio: divide by 1.
+            ones = pl.lit(1.0).alias(self._sheet.column(self.endpoint.statistic.column))
             sheets = [replace(sheet, frame=sheet.frame.with_columns(ones)) for sheet in sheets]
         return sheets
 
@@ -236,7 +254,11 @@ class _Study:
         return [replace(self._sheet, frame=self._sheet.frame.with_columns(c)) for c in columns]
 
     def _following(self, signal: float) -> Any:
-        frame, statistic, noise = self._sheet.frame, self.endpoint.statistic, self._noise()
+        """A value for each unit that agrees with the statistic's column, the more so the larger the
+        `signal`: a shifted number, a 0/1 outcome, a rating or a predicted class."""
+        frame = self._sheet.frame
+        statistic = self.endpoint.statistic
+        noise = self._noise()
         if self._sides is not None:
             return signal * self._sides + noise
         if isinstance(statistic, inference.Kappa):
@@ -255,6 +277,7 @@ class _Study:
         return levels.gather(first_rows(truth)[said])
 
     def _noise(self) -> Floats:
+        """Standard normal noise for each unit, half of whose variance is shared within clusters."""
         noise = self._stream.normal(len(self._sheet.frame))
         if not self._clusters:
             return noise

@@ -22,7 +22,7 @@ from lawful_prereg.spec.prompts import Item
 from lawful_prereg.spec.steps import listed
 from lawful_prereg.stats import METHODS
 from lawful_prereg.stats.arrays import Undefined
-from lawful_prereg.stats.intervals import clopper_pearson
+from lawful_prereg.stats.intervals import Limits, clopper_pearson
 from lawful_prereg.stats.stream import Stream
 from lawful_prereg.store.frames import DTYPES, PlannedRows, sorted_by_key
 
@@ -31,11 +31,14 @@ _TRIES = 5
 _RESAMPLES = 2000
 VECTOR_WIDTH = 32
 """Of every simulated vector."""
+_MADE_UP_LEVELS: dict[str, list[Any]] = {"string": ["a", "b", "c"], "boolean": [False, True]}
 T = TypeVar("T")
 
 
 @dataclass
 class Rehearsal:
+    """What the rehearsal left, by the id of each endpoint or selection."""
+
     contexts: dict[str, Context] = field(default_factory=dict)
     evaluations: dict[str, Evaluation] = field(default_factory=dict)
     reports: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -52,13 +55,18 @@ def rehearse(
     cohorts: Mapping[str, list[str]] | None = None,
     methods: Mapping[str, int] = METHODS,
 ) -> Rehearsal:
-    """Add to `problems` whatever would crash the analysis or leave it unable to pass."""
+    """Run every endpoint and selection on the planned rows, with made-up values.
+
+    Whatever would crash the analysis, or leave a rule unable to pass, is added to `problems`.
+    """
     planned = functools.cache(
         lambda name: sorted_by_key(PlannedRows(tables[name]).frame(), tables[name])
     )
-    rehearsal, texts = Rehearsal(), {item.id: item.content for item in prompts}
+    rehearsal = Rehearsal()
+    texts = {item.id: item.content for item in prompts}
 
     def attempt(name: str, work: Callable[[Context], T], guesses: Mapping[str, Column]) -> T:
+        """Do `work` on made-up values, and again on fresh ones if they leave it undefined."""
         for number in range(_TRIES):
             stream = Stream("rehearsal", number)
 
@@ -88,9 +96,8 @@ def rehearse(
     for endpoint in spec.items:
         if evaluation := rehearsal.evaluations.get(endpoint.id):
             with problems.at(f"endpoint {endpoint.id}"):
-                if found := [
-                    p for point in evaluation.judged for p in _unreachable(endpoint, point)
-                ]:
+                found = [p for point in evaluation.judged for p in _unreachable(endpoint, point)]
+                if found:
                     raise InvalidInput(*found)
                 context = rehearsal.contexts[endpoint.id]
                 rehearsal.endpoints[endpoint.id] = RehearsedEndpoint(
@@ -102,6 +109,7 @@ def rehearse(
 
 
 def _references(spec: EndpointSet) -> Iterator[str]:
+    """A problem for each id that is used twice, and each that a family or rule names wrongly."""
     ids = [item.id for item in spec.pipelines] + [rule.id for rule in spec.rules]
     for name in repeated(map(str.lower, ids)):
         yield f"the id {show(name)} is given to more than one endpoint, rule or selection"
@@ -121,6 +129,7 @@ def _references(spec: EndpointSet) -> Iterator[str]:
 
 
 def _quicker(endpoint: Endpoint) -> Endpoint:
+    """The endpoint with few resamples for its interval."""
     if not endpoint.interval:
         return endpoint
     interval = endpoint.interval.model_copy(update={"resamples": _RESAMPLES})
@@ -128,36 +137,41 @@ def _quicker(endpoint: Endpoint) -> Endpoint:
 
 
 def guessed_levels(endpoint: Endpoint) -> dict[str, Column]:
-    """Levels for a group column that is data and declares none."""
-    if not isinstance(groups := endpoint.statistic, TwoGroups):
+    """The column of the statistic's two groups, described as holding the levels that it compares.
+
+    This stands in where that column is data and declares no levels. It is empty unless the levels
+    are all text or all integers.
+    """
+    groups = endpoint.statistic
+    if not isinstance(groups, TwoGroups):
         return {}
     levels = listed(groups.high) + listed(groups.low)
-    kinds = {str: "string", int: "integer"}
-    if len(types := {type(level) for level in levels}) > 1 or not types <= kinds.keys():
+    types = {type(level) for level in levels}
+    if types not in ({str}, {int}):
         return {}
-    return {groups.column: Column.model_validate({"type": kinds[types.pop()], "levels": levels})}
+    kind = "string" if types == {str} else "integer"
+    return {groups.column: Column.model_validate({"type": kind, "levels": levels})}
 
 
 def _simulated(
     planned: pl.DataFrame, table: Table, stream: Stream, guesses: Mapping[str, Column]
 ) -> pl.DataFrame:
+    """The planned rows with random values in each of the table's value columns. `guesses` gives
+    levels for columns that declare none."""
     columns = []
     for name in table.values:
-        if (column := table.columns[name]).type == "vector":
-            columns.append(
-                pl.Series(
-                    name, stream.normal(len(planned) * VECTOR_WIDTH).reshape(-1, VECTOR_WIDTH)
-                )
-            )
+        column = table.columns[name]
+        if column.type == "vector":
+            vectors = stream.normal(len(planned) * VECTOR_WIDTH).reshape(-1, VECTOR_WIDTH)
+            columns.append(pl.Series(name, vectors))
             continue
         draws = stream.uniform(len(planned))
         guess = guesses.get(name, column)
-        levels = column.levels or (guess.levels if guess.type == column.type else None)
-        levels = levels or {"string": ["a", "b", "c"], "boolean": [False, True]}.get(column.type)  # type: ignore[assignment]
+        guessed = guess.levels if guess.type == column.type else None
+        levels = column.levels or guessed or _MADE_UP_LEVELS.get(column.type)
         if levels:  # Dealt evenly, so that every level is there if it can be.
-            values = pl.Series(levels, dtype=DTYPES[column.type]).gather(
-                draws.argsort() % len(levels)
-            )
+            dealt = draws.argsort() % len(levels)
+            values = pl.Series(levels, dtype=DTYPES[column.type]).gather(dealt)
         else:
             values = pl.Series(draws if column.type == "number" else (draws * 1e6).astype(np.int64))
         columns.append(values.alias(name))
@@ -165,7 +179,9 @@ def _simulated(
 
 
 def _unreachable(endpoint: Endpoint, point: Point) -> Iterator[str]:
-    rules, units = endpoint.pass_if, f"{point.independent} independent units"
+    """A problem for each bound of the rule that no data could meet with this point's units."""
+    rules = endpoint.pass_if
+    units = f"{point.independent} independent units"
     if point.tested and "p" in rules:
         least = point.p_adjusted or point.tested.smallest
         if not _reachable(endpoint, "p", least, 1):
@@ -178,16 +194,17 @@ def _unreachable(endpoint: Endpoint, point: Point) -> Iterator[str]:
         if name not in rules:
             continue
         low, high = (-math.inf, math.inf) if least_value is None else (least_value, 1.0)
-        interval, limits = endpoint.interval, point.limits
+        interval = endpoint.interval
+        limits = point.limits
         if name != "estimate" and interval and limits:
             if interval.method == "clopper_pearson":
                 extremes = (
                     clopper_pearson(k, point.units, interval.level) for k in (0, point.units)
                 )
-                low, high = (getattr(extreme, name) for extreme in extremes)
+                low, high = (_limit(extreme, name) for extreme in extremes)
             elif limits.best and not limits.too_few:
                 low, high = (low, limits.best[0]) if name == "lower" else (limits.best[1], high)
-            elif limits.too_few or (not limits.degenerate and getattr(limits, name) is None):
+            elif limits.too_few or (not limits.degenerate and math.isinf(_limit(limits, name))):
                 yield (
                     f"pass_if.{name} cannot be reached: {units}, or the fewest in one group, are "
                     f"too few to bound a {interval.method} interval; add units"
@@ -199,13 +216,22 @@ def _unreachable(endpoint: Endpoint, point: Point) -> Iterator[str]:
             )
 
 
+def _limit(limits: Limits, name: str) -> float:
+    """The "lower" or the "upper" limit; an infinity where there is none."""
+    if name == "lower":
+        return -math.inf if limits.lower is None else limits.lower
+    return math.inf if limits.upper is None else limits.upper
+
+
 def _reachable(endpoint: Endpoint, name: Any, low: float, high: float) -> bool:
+    """Whether any number from `low` to `high` meets the rule's bounds on the quantity `name`."""
     bounds = endpoint.pass_if[name]
     marks = [low, high, *(min(max(bound, low), high) for _, bound in bounds.limits())]
     return any(bounds.holds(a if a == b else (a + b) / 2) for a in marks for b in marks)
 
 
 def _outlook(evaluation: Evaluation) -> dict[str, Any]:
+    """The independent units of the smallest judged point, and the least p that it could give."""
     point = min(evaluation.judged, key=lambda point: point.independent)
     least = (point.p_adjusted or point.tested.smallest) if point.tested else None
     unlimited = least is not None and least < 1e-300  # A test in closed form has no floor.

@@ -8,14 +8,13 @@ from functools import cached_property
 import polars as pl
 
 from lawful_prereg.checks.anatomy import pipelines_of, steps_of
-from lawful_prereg.endpoints.context import Context
+from lawful_prereg.endpoints.context import Context, opening_mask
 from lawful_prereg.endpoints.evaluate import Evaluation
-from lawful_prereg.endpoints.matching import matches, split_match
 from lawful_prereg.endpoints.pipeline import run_steps
 from lawful_prereg.endpoints.sheet import VALUE, Sheet, meanings
 from lawful_prereg.seal.canonical import digest_bytes
 from lawful_prereg.spec.endpoints import Endpoint
-from lawful_prereg.spec.steps import Pipeline, Where
+from lawful_prereg.spec.steps import Pipeline
 
 _VECTOR_COST = 8
 """A row that holds a vector costs about so many that hold a number."""
@@ -23,6 +22,8 @@ _VECTOR_COST = 8
 
 @dataclass(frozen=True)
 class RehearsedEndpoint:
+    """An endpoint with the context and the evaluation that its rehearsal left."""
+
     endpoint: Endpoint
     context: Context
     evaluation: Evaluation
@@ -36,22 +37,26 @@ class RehearsedEndpoint:
 
     @cached_property
     def _smallest(self) -> int:
+        """The index of the curve's point that has the fewest independent units."""
         counts = [sample.independent for sample in self.evaluation.curve.samples]
         return counts.index(min(counts))
 
     @property
     def units(self) -> pl.DataFrame:
-        """A row for each unit of that point, with the keys and labels that the steps carried."""
+        """A row for each unit of `smallest_point`, with the keys and labels that the steps
+        carried."""
         return self.evaluation.curve.samples[self._smallest].sheet.frame
 
     def units_are(self, key: str) -> bool:
+        """Whether this one key is the endpoint's unit."""
         return self.smallest_point.keys(self.endpoint.units) == [key]
 
     @cached_property
     def rows(self) -> dict[str, pl.DataFrame]:
         """The planned rows of each table that its opening `where` steps keep. Where each point of
         a curve is judged alone, only the smallest point's."""
-        endpoint, pipelines = self.endpoint, pipelines_of(self.endpoint)
+        endpoint = self.endpoint
+        pipelines = pipelines_of(self.endpoint)
         kept: dict[str, pl.Series] = {}
         for pipeline in pipelines:
             mask = self._opening_mask(pipeline)
@@ -59,22 +64,17 @@ class RehearsedEndpoint:
         rows = {name: self.planned(name).filter(mask) for name, mask in kept.items()}
         read_once = sum(pipeline.from_ == endpoint.from_ for pipeline in pipelines) == 1
         if endpoint.over and not endpoint.maximum and read_once:
-            own, level = rows[endpoint.from_], self.evaluation.curve.levels[self._smallest]
+            own = rows[endpoint.from_]
+            level = self.evaluation.curve.levels[self._smallest]
             for column in self.planned_as(endpoint.over):
                 rows[endpoint.from_] = own.filter(own[column].eq_missing(level))
         return rows
 
     def _opening_mask(self, pipeline: Pipeline) -> pl.Series:
-        sheet = self.context.source(pipeline)
-        mask = matches(sheet, {})
-        for step in pipeline.steps:
-            if not isinstance(step, Where):
-                break
-            mask &= matches(sheet, split_match(sheet, step.match)[0])
-        return mask
+        return opening_mask(self.context.source(pipeline), pipeline)
 
     def planned_as(self, name: str) -> list[str]:
-        """The key or label of its own table that a name means, if any."""
+        """The key or label of the endpoint's table that a name means, as a list of one or none."""
         return meanings(name, self.context.tables[self.endpoint.from_].planned)[:1]
 
     @cached_property
@@ -97,10 +97,12 @@ class RehearsedEndpoint:
         return (made | read | {VALUE}) - self.evaluation.curve.sheet.planned
 
     def is_data(self, name: str | None) -> bool:
+        """Whether a name in the endpoint can mean a column of data."""
         return name in self.data_names
 
     @cached_property
     def reads_vectors(self) -> bool:
+        """Whether any value column that it names holds vectors."""
         tables = self.context.tables
         read = self.values_read.items()
         return any(tables[name].columns[v].type == "vector" for name, own in read for v in own)
@@ -121,7 +123,7 @@ class RehearsedEndpoint:
 
     @cached_property
     def digest(self) -> str:
-        """Of all that a simulation of it depends on."""
+        """A digest of all that a simulation of the endpoint depends on."""
         shape = {"axes", "columns", "design", "provenance"}
         tables = [self.context.tables[name].model_dump_json(include=shape) for name in self.rows]
         parts = [self.endpoint.model_dump_json(), *tables, str(dict(self.context.methods))]

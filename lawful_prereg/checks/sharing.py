@@ -28,12 +28,15 @@ def is_private(root: Path, text: bytes) -> bool:
 
 
 def sharing_problems(paths: StudyPaths, lock: Lock, previous: Lock | None) -> list[str]:
-    """What `lock` would bring in. What the lock before it already holds is past mending."""
+    """What in a new lock would keep its study from being shared: private text, and file names that
+    Windows or macOS cannot hold. Problems that the `previous` lock had are past mending, and are
+    left out."""
     known = set(_problems(paths, previous)) if previous else set()
     return [problem for problem in _problems(paths, lock) if problem not in known]
 
 
 def _problems(paths: StudyPaths, lock: Lock) -> Iterator[str]:
+    """All of a lock's unportable names and private text, old or new."""
     yield from _unportable(_files(paths, lock))
     for other in frozen_studies(paths.root):
         if other != paths.study and other.lower() == paths.study.lower():
@@ -64,6 +67,8 @@ def _files(paths: StudyPaths, lock: Lock) -> list[str]:
 
 
 def _unportable(files: Iterable[str]) -> Iterator[str]:
+    """A problem for each path that Windows forbids, or that differs from another only in case or
+    Unicode form."""
     spelt: dict[str, PurePosixPath] = {}
     for file in map(PurePosixPath, files):
         for path in [file, *file.parents][:-1]:
@@ -72,5 +77,6 @@ def _unportable(files: Iterable[str]) -> Iterator[str]:
             elif found := _FORBIDDEN.search(path.name):
                 yield f"{path}: Windows cannot hold a name with {show(found[0])} there; rename it"
             folded = unicodedata.normalize("NFC", str(path)).lower()
-            if (first := spelt.setdefault(folded, path)) != path:
+            first = spelt.setdefault(folded, path)
+            if first != path:
                 yield f"{first} and {path} are one name on Windows and macOS; rename one"

@@ -35,10 +35,13 @@ class Simulator:
 
     def __init__(self, rehearsed: RehearsedEndpoint, world: World, values: Mapping[str, list[str]]):
         """`values` names the columns to fill in each table."""
-        self.rehearsed, self.world, self.values = rehearsed, world, values
+        self.rehearsed = rehearsed
+        self.world = world
+        self.values = values
         self._groups = self._sharing_groups()
 
     def tables(self, draws: int, stream: Stream) -> dict[str, pl.DataFrame]:
+        """Each table's rows, once for each of `draws` simulated studies, with noise as values."""
         filled = {}
         effects: dict[tuple[str, int], Floats] = {}
         for name, rows in self.rehearsed.rows.items():
@@ -57,7 +60,8 @@ class Simulator:
         A level shares its mean and also its response to the treatments, so that its noise survives
         a contrast. A relabelling test claims only that its label does nothing at all.
         """
-        rehearsed, world = self.rehearsed, self.world
+        rehearsed = self.rehearsed
+        world = self.world
         frames = {
             n: rows for n, rows in rehearsed.rows.items() if {*world.shared} <= {*rows.columns}
         }
@@ -72,6 +76,11 @@ class Simulator:
     def _numbered(
         self, frames: dict[str, pl.DataFrame], treatments: list[str], moved: list[str]
     ) -> dict[str, Ints]:
+        """Number the groups of rows that share noise, as [shared columns, rows] for each table.
+
+        A group has one level of a shared column and of each of the `treatments`, leaving out the
+        columns that the test has `moved`. It spans tables only if the world says so.
+        """
         parts = []
         for name, rows in frames.items():
             found = {column for each in treatments for column in meanings(each, rows.columns)}
@@ -95,9 +104,12 @@ class Simulator:
         stream: Stream,
         effects: dict[tuple[str, int], Floats],
     ) -> Floats:
-        """Standard normal, as [draws × rows, width]. `effects` keeps the groups' own noise."""
+        """Standard normal noise for one value column, as [draws × rows, width], with the world's
+        shared and drifting parts. `effects` caches the groups' own noise, so that tables share
+        it."""
         vector = self.rehearsed.context.tables[table].columns[value].type == "vector"
-        width, rows = VECTOR_WIDTH if vector else 1, len(self.rehearsed.rows[table])
+        width = VECTOR_WIDTH if vector else 1
+        rows = len(self.rehearsed.rows[table])
         noise = stream.normal(draws * rows * width).reshape(draws, rows, width)
         if self._groups and table in self._groups[0]:
             noise *= np.sqrt(1 - SHARED)
@@ -129,11 +141,15 @@ class Simulator:
         return [False, True] if column.type == "boolean" else None
 
     def _as_column(self, name: str, value: str, noise: Floats, common: Floats | None) -> pl.Series:
-        """Noise as values that the column could hold."""
+        """Turn standard normal noise into values that the column `value` of the table `name` could
+        hold. `common` is noise that all of a row's numbers share, in a world where they
+        correlate."""
         from scipy.special import ndtr
 
-        table, world = self.rehearsed.context.tables[name], self.world
-        column, z = table.columns[value], noise[:, 0]
+        table = self.rehearsed.context.tables[name]
+        world = self.world
+        column = table.columns[value]
+        z = noise[:, 0]
         if column.type == "vector":
             # Real states vary in few directions, about a mean that is far from 0.
             return pl.Series(value, (noise + 1) / np.sqrt(np.arange(1, VECTOR_WIDTH + 1)))

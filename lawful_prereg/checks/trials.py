@@ -1,7 +1,7 @@
 """Taking simulated data through an endpoint's own steps, test and interval, many times."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import polars as pl
@@ -35,11 +35,14 @@ class Trial:
     number: int
 
     def estimate(self) -> float:
+        """The statistic at the first point of the curve."""
         return self.curve.samples[0].statistic.estimate()
 
     def passes(self, endpoint: Endpoint, tests_in_family: float = 1) -> bool:
-        """Whether it meets the endpoint's rule. Only what can still matter is computed."""
-        rules, sample = endpoint.pass_if, self.curve.samples[0]
+        """Whether it meets the endpoint's rule, with p multiplied by `tests_in_family`. It stops at
+        the first bound that is not met, and an undefined result does not pass."""
+        rules = endpoint.pass_if
+        sample = self.curve.samples[0]
         try:
             if endpoint.test and ("p" in rules or endpoint.maximum):
                 tested = tests_of(endpoint, endpoint.test, self.curve, self.context, self.number)[0]
@@ -48,10 +51,13 @@ class Trial:
                 sample = self.curve.samples[tested.best]
             if "estimate" in rules and not rules["estimate"].holds(sample.statistic.estimate()):
                 return False
-            if endpoint.interval and (sides := [s for s in ("lower", "upper") if s in rules]):
+            if endpoint.interval and ("lower" in rules or "upper" in rules):
                 stream = Stream("trial", self.number)
                 limits = interval_of(sample, endpoint.interval, stream, self.context.methods)
-                return all(rules[side].holds(getattr(limits, side)) for side in sides)
+                if "lower" in rules and not rules["lower"].holds(limits.lower):
+                    return False
+                if "upper" in rules and not rules["upper"].holds(limits.upper):
+                    return False
         except Undefined:
             return False
         return True
@@ -113,15 +119,17 @@ class Trials:
     def __init__(self, rehearsed: RehearsedEndpoint, endpoint: Endpoint, world: World) -> None:
         """`endpoint` is the rehearsed one, perhaps with another rule or statistic."""
         self._endpoint = with_stable_scales(endpoint, rehearsed.data_names)
-        self._rehearsed, self._batched = rehearsed, batches_draws(endpoint)
+        self._rehearsed = rehearsed
+        self._batched = batches_draws(endpoint)
         values = rehearsed.values_read
         if not all(step.traits.batchable for step in steps_of(endpoint)):
             values = {name: rehearsed.context.tables[name].values for name in values}
         self._simulator = Simulator(rehearsed, world, values)
-        self._stream, self._done = Stream("null rehearsal"), 0
+        self._stream = Stream("null rehearsal")
+        self._done = 0
 
     def take(self, count: int) -> Iterator[Trial]:
-        """The next draws, less those that leave the endpoint void."""
+        """Simulate `count` more studies, and yield those in which the endpoint is defined."""
         at_once = max(_ROWS_AT_ONCE // self._rehearsed.size, 1)
         for first in range(0, count, at_once):
             draws = min(at_once, count - first)
@@ -133,13 +141,22 @@ class Trials:
             yield from found or self._one_by_one(tables, draws)
 
     def _context(self, tables: dict[str, pl.DataFrame]) -> Context:
-        given = {each.name: getattr(self._rehearsed.context, each.name) for each in fields(Context)}
-        given |= {"simulation": None, "columns": {}, "excluded": {}, "comparisons": []}
-        given |= {"load": tables.__getitem__, "quick": True}
-        return _Simulated(**given)
+        """A context that analyses these simulated tables as if they were real records."""
+        return replace(
+            _Simulated(**vars(self._rehearsed.context)),
+            load=tables.__getitem__,
+            simulation=None,
+            quick=True,
+            columns={},
+            excluded={},
+            comparisons=[],
+        )
 
     def _together(self, tables: dict[str, pl.DataFrame]) -> list[Trial]:
-        endpoint, context = self._endpoint, self._context(tables)
+        """One trial for each draw of the tables, from a single run of the steps. Only a curve's
+        first point is kept, unless its maximum is tested."""
+        endpoint = self._endpoint
+        context = self._context(tables)
         keys = self._rehearsed.evaluation.curve.keys
         context.apart = (DRAW, *filter(None, [endpoint.over]))
         sheet = run_pipeline(endpoint, context)
@@ -149,12 +166,13 @@ class Trials:
             parts = split(draw, keys[:1]) if endpoint.over else [draw]
             parts = parts if endpoint.maximum else parts[:1]
             samples = [draw_sample(part, endpoint) for part in parts]
-            trials.append(
-                self._trial(Curve(draw, keys, [None] * len(parts), parts, samples), context)
-            )
+            curve = Curve(draw, keys, [None] * len(parts), parts, samples)
+            trials.append(self._trial(curve, context))
         return trials
 
     def _one_by_one(self, tables: dict[str, pl.DataFrame], draws: int) -> Iterator[Trial]:
+        """One trial for each draw of the tables that leaves the endpoint defined, each run
+        alone."""
         for draw in range(draws):
             own = {
                 name: rows.filter(rows[DRAW] == draw).drop(DRAW) for name, rows in tables.items()

@@ -24,13 +24,17 @@ _UNLIKELY = 0.001
 
 @dataclass(frozen=True)
 class World:
+    """One way to fill the rows with noise. The defaults give independent noise."""
+
     name: str = "independent noise"
     shared: tuple[str, ...] = ()
     """Rows share noise where they have a level of these columns in common."""
     across_tables: bool = False
+    """Whether rows of different measurements share it too."""
     drifts: str = ""
     """A key along which noise changes slowly."""
     correlated: bool = False
+    """Whether the value columns of one row correlate."""
     size: float = 1.0
     """The standard deviation of a number."""
     tilt: float = 0.0
@@ -64,16 +68,20 @@ def dependent_worlds(rehearsed: RehearsedEndpoint) -> Iterator[World]:
 
 
 def _numbers_read(rehearsed: RehearsedEndpoint) -> Iterator[list[str]]:
+    """For each table that the endpoint reads, the columns of numbers that it names."""
     for name, values in rehearsed.values_read.items():
         columns = rehearsed.context.tables[name].columns
         yield [value for value in values if columns[value].type == "number"]
 
 
 def _sources(rehearsed: RehearsedEndpoint) -> list[str]:
-    """The keys, families, factors and clusters whose levels several units share, less what the
-    endpoint tests."""
-    endpoint, units = rehearsed.endpoint, rehearsed.units
-    rows, table = rehearsed.rows[endpoint.from_], rehearsed.context.tables[endpoint.from_]
+    """The columns by which units could share noise: keys, families, factors, clusters and confounds
+    whose levels several units share. A column is left out if it groups the rows just as a tested or
+    an earlier one does."""
+    endpoint = rehearsed.endpoint
+    units = rehearsed.units
+    rows = rehearsed.rows[endpoint.from_]
+    table = rehearsed.context.tables[endpoint.from_]
     families = [table.design.family] if table.design.family else []
     families += [f"donor.{name.partition('.')[2]}" for name in families]
     clusters = [found for name in endpoint.clusters for found in rehearsed.planned_as(name)]
@@ -89,7 +97,8 @@ def _sources(rehearsed: RehearsedEndpoint) -> list[str]:
     for column in candidates:
         frame = units if column in units.columns else rows
         if column in rows.columns and frame[column].n_unique() > 1:
-            if (partition := _partition(rows[column])) not in partitions:
+            partition = _partition(rows[column])
+            if partition not in partitions:
                 found.append(column)
             partitions.add(partition)
     return found
@@ -98,9 +107,11 @@ def _sources(rehearsed: RehearsedEndpoint) -> list[str]:
 def _confounds(rehearsed: RehearsedEndpoint) -> list[str]:
     """The other labels that go with a tested one far more than chance would have it, such as the
     nouns of each class, or a depth at which most of one group lies. Nobody need declare them."""
-    endpoint, found = rehearsed.endpoint, []
+    endpoint = rehearsed.endpoint
+    found = []
     for tested in _tested(rehearsed):
-        entity, carried = tested.partition(".")[0], tested in rehearsed.units.columns
+        entity = tested.partition(".")[0]
+        carried = tested in rehearsed.units.columns
         each = rehearsed.units if carried else rehearsed.rows[endpoint.from_]
         if entity in each.columns:
             each = each.unique(entity, keep="first", maintain_order=True)
@@ -120,7 +131,8 @@ def _goes_with(rows: pl.DataFrame, label: str, tested: str) -> bool:
     rows = rows.filter(~pl.col("\0whole").all().over(label))
     if rows[label].n_unique() in (1, len(rows)) or rows[tested].n_unique() < 2:
         return False
-    one, other = codes(rows[label]), codes(rows[tested])
+    one = codes(rows[label])
+    other = codes(rows[tested])
     sizes = np.bincount(one), np.bincount(other)
     cells, counts = np.unique(np.stack([one, other]), axis=1, return_counts=True)
     expected = sizes[0][cells[0]] * sizes[1][cells[1]] / len(rows)
@@ -134,12 +146,12 @@ def _tested(rehearsed: RehearsedEndpoint) -> list[str]:
     names = [endpoint.statistic_column, endpoint.relabelled]
     names += [step.column for step in endpoint.steps if isinstance(step, Classifier)]
     for pair in rehearsed.context.comparisons:
-        if pair.other and pair.column.partition(".")[0] != "donor" != pair.other.partition(".")[0]:
+        if pair.other and "donor" not in (c.partition(".")[0] for c in (pair.column, pair.other)):
             names += [pair.column, pair.other]
     return [found for name in names if name for found in rehearsed.planned_as(name)]
 
 
 def _partition(column: pl.Series) -> bytes:
-    """Equal for two columns exactly when they group the rows alike."""
+    """A fingerprint that is equal for two columns exactly when they group the rows alike."""
     _, first, ids = np.unique(codes(column), return_index=True, return_inverse=True)
     return first[ids].tobytes()

@@ -18,7 +18,8 @@ def answers_in_play(history: History, lock: Lock) -> Json:
     for name, table in sorted(lock.tables.items()):
         scored = table.provenance == "computed" and _READ.issubset(table.values)
         if scored and history.progress(name, lock).sealed:
-            records, others = Records(history, name, lock), sorted({*table.values} - _READ)
+            records = Records(history, name, lock)
+            others = sorted({*table.values} - _READ)
             chunks = (records.read_chunk(chunk, others) for chunk in range(len(table.chunks)))
             rows = pl.concat(chunk.select(sorted(_READ)) for chunk in chunks)
             found[name] = {

@@ -27,17 +27,25 @@ class Comparison:
     """The path of the join that it lies in, if any."""
 
 
-def _by_design(sheet: Sheet, pipeline: Pipeline) -> Sheet:
-    """The rows that the opening `where` steps keep, whatever the data."""
+def opening_mask(sheet: Sheet, pipeline: Pipeline) -> pl.Series:
+    """The rows that a pipeline's opening `where` steps keep by their keys and labels alone."""
+    mask = matches(sheet, {})
     for step in pipeline.steps:
         if not isinstance(step, Where):
             break
-        sheet = sheet.rows(matches(sheet, split_match(sheet, step.match)[0]))
-    return sheet
+        by_design, _ = split_match(sheet, step.match)
+        mask &= matches(sheet, by_design)
+    return mask
 
 
 @dataclass
 class Context:
+    """The inputs and the running state of one endpoint's or selection's steps.
+
+    The same steps run in an analysis, on recorded rows, and before that in a rehearsal, on the
+    planned rows with made-up values.
+    """
+
     tables: Mapping[str, Table]
     load: Callable[[str], pl.DataFrame]
     """A measurement's rows with their labels, sorted by key."""
@@ -58,53 +66,63 @@ class Context:
     moving: dict[str, str] = field(default_factory=dict)
     """Labels that a structured null moves, each with its entity."""
     step: str = ""
+    """The path of the running step, such as "steps[2].steps[0]"."""
     columns: dict[str, list[str]] = field(default_factory=dict)
+    """Step to the columns that it left."""
     excluded: dict[str, int] = field(default_factory=dict)
     """Step to the number of rows that it dropped because of their data."""
     comparisons: list[Comparison] = field(default_factory=list)
 
     @classmethod
     def of(cls, lock: Lock, load: Callable[[str], pl.DataFrame], name: str) -> "Context":
-        """For the analysis of one endpoint or selection."""
+        """The context for analysing the lock's endpoint or selection whose id is `name`."""
         texts = {item.id: item.content for item in lock.prompts}
         return cls(lock.readable, load, lock.carried[name], None, texts, lock.cohorts, lock.methods)
 
     def source(self, pipeline: Pipeline) -> Sheet:
-        if pipeline.from_ not in self.tables:
-            name = pipeline.from_
+        """The table before a pipeline's first step: its measurement's rows, with the column that it
+        names as `value`. Other vector columns are dropped."""
+        name = pipeline.from_
+        if name not in self.tables:
             raise InvalidInput(f"from: no measurement {show(name)}; {hint(name, self.tables)}")
-        frame, planned = self.load(pipeline.from_), self.tables[pipeline.from_].planned
-        sheet = Sheet(frame, frozenset(planned))
+        table = self.tables[name]
+        sheet = Sheet(self.load(name), frozenset(table.planned))
         value = sheet.frame[sheet.column(pipeline.value)]
-        if value.has_nulls():
-            _by_design(sheet, pipeline).complete(value.name)
-        frame = frame.drop(pl.selectors.array())
-        frame = frame.rename({VALUE: f"{pipeline.from_}.{VALUE}"}, strict=False)
-        levels = {
-            name: column.levels for name, column in self.tables[pipeline.from_].columns.items()
-        }
+        if value.has_nulls():  # It may be missing in rows that the design leaves out at once.
+            sheet.rows(opening_mask(sheet, pipeline)).complete(value.name)
+        frame = sheet.frame.drop(pl.selectors.array())
+        frame = frame.rename({VALUE: f"{name}.{VALUE}"}, strict=False)
+        levels = {column: declared.levels for column, declared in table.columns.items()}
         levels[VALUE] = levels[value.name]
         sheet = replace(sheet, frame=frame, levels=levels)
         if value.dtype == pl.Array:
             return sheet.with_vectors(np.asarray(value.to_numpy(), dtype=np.float64))
-        value = value if value.dtype == pl.String else value.cast(pl.Float64)
+        if value.dtype != pl.String:
+            value = value.cast(pl.Float64)
         return replace(sheet, frame=frame.with_columns(value.alias(VALUE)))
 
-    def kept_apart(self, sheet: Sheet) -> list[str]:
-        return sheet.keys(name for name in self.apart if sheet.find(name))
-
     def groups(self, sheet: Sheet, by: list[str]) -> tuple[list[str], Ints]:
-        columns = sheet.keys([*self.kept_apart(sheet), *by])
+        """The full names of the columns that form groups, and each row's group number.
+
+        Those are the columns `by`, after the ones in `self.apart`, which no step may merge.
+        """
+        apart = [name for name in self.apart if sheet.find(name)]
+        columns = sheet.keys([*apart, *by])
         return columns, group_ids(sheet.frame, columns)
 
     def collapse(self, sheet: Sheet, columns: list[str], ids: Ints, values: Floats) -> Sheet:
-        """One row for each group, with the keys and labels that the design keeps constant in it."""
+        """A table with a row for each group. `values` is [groups], or [groups, width] for vectors.
+
+        `columns` and `ids` come from `groups`. The rows also carry the other keys and labels that
+        the rehearsal found constant within every group, so the data never decides which survive.
+        """
         first = first_rows(ids)
         if self.simulation and self.step not in self.carried:
             others = sorted(sheet.planned - {*columns})
-            same = {c for c in others if is_constant(sheet.frame[c], ids, first)} | {*columns}
+            constant = {c for c in others if is_constant(sheet.frame[c], ids, first)} | {*columns}
+            # A label that the null moves stays constant in a group only if its entity is.
             self.carried[self.step] = [
-                c for c in others if c in same and self.moving.get(c, c) in same
+                c for c in others if c in constant and self.moving.get(c, c) in constant
             ]
         carried = [c for c in self.carried[self.step] if c in sheet.frame.columns]
         kept = list(dict.fromkeys(columns + carried))
@@ -114,23 +132,28 @@ class Context:
         return merged.with_vectors(values) if values.ndim == 2 else merged.with_data(values)
 
     def compare(self, sheet: Sheet, column: str, other: str | None = None) -> None:
+        """In a rehearsal, record that a step tells rows apart by `column`, or by whether it equals
+        `other`. The design checks later look for nuisance labels that tell them apart alike."""
         if not self.simulation:
             return
         others = [other]
-        if other is None and (bare := column.partition(".")[2]):
+        bare = column.partition(".")[2]  # "family", of "prompt.family".
+        if other is None and bare:
             # Reading one label of two entities in turn compares them, as their product does.
             earlier = (c.column for c in self._standing(sheet) if c.other is None)
             others += sorted({c for c in earlier if c != column and c.partition(".")[2] == bare})
         self.comparisons += [Comparison(sheet, column, each, self._pipeline) for each in others]
 
     def narrowed(self, sheet: Sheet) -> Sheet:
-        """Dropping rows can alias a label that an earlier step compared."""
+        """Record the earlier comparisons again on a table that has just lost rows, and return it.
+        With fewer rows, a compared label may have come to coincide with a nuisance."""
         compared = dict.fromkeys((c.column, c.other) for c in self._standing(sheet))
         self.comparisons += [Comparison(sheet, *pair, self._pipeline) for pair in compared]
         return sheet
 
     @property
     def _pipeline(self) -> str:
+        """The path of the inner pipeline that is running; empty for the endpoint's own."""
         return self.step.rpartition(".")[0]
 
     def _standing(self, sheet: Sheet) -> list[Comparison]:
@@ -142,8 +165,9 @@ class Context:
         ]
 
     def levels_of(self, sheet: Sheet, name: str) -> pl.Series | None:
-        """The declared levels of a text column that holds data."""
-        levels = sheet.levels.get(column := sheet.column(name))
-        return (
-            pl.Series(column, levels) if levels and sheet.frame[column].dtype == pl.String else None
-        )
+        """The levels that the measurement declares for a text column, or None."""
+        column = sheet.column(name)
+        levels = sheet.levels.get(column)
+        if not levels or sheet.frame[column].dtype != pl.String:
+            return None
+        return pl.Series(column, levels)

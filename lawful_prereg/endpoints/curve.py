@@ -18,6 +18,12 @@ from lawful_prereg.spec.steps import listed
 
 @dataclass(frozen=True)
 class Curve:
+    """An endpoint's unit values, whole (`sheet`) and for each level of its `over` column.
+
+    `levels`, `parts` and `samples` have one entry for each point. With no `over` there is one
+    point.
+    """
+
     sheet: Sheet
     keys: list[str]
     """What identifies a row: the curve's column, the unit's, and the rater's."""
@@ -28,11 +34,14 @@ class Curve:
 
 
 def build_curve(endpoint: Endpoint, context: Context) -> Curve:
+    """Run an endpoint's steps, require one value for each unit, and split the units into points."""
     context.apart = (endpoint.over,) if endpoint.over else ()
-    if isinstance(test := endpoint.test, Structured):
+    if isinstance(endpoint.test, Structured):
         source = context.source(endpoint)
-        pairs = [(move.relabel, move.entity) for move in (test, *test.also)]
-        context.moving = {_full(source, label): _full(source, entity) for label, entity in pairs}
+        context.moving = {
+            _full_name(source, move.relabel): _full_name(source, move.entity)
+            for move in (endpoint.test, *endpoint.test.also)
+        }
     sheet = run_pipeline(endpoint, context)
     rater = [endpoint.statistic.rater] if isinstance(endpoint.statistic, Kappa) else []
     keys = sheet.keys([*context.apart, *endpoint.units, *rater])
@@ -40,28 +49,33 @@ def build_curve(endpoint: Endpoint, context: Context) -> Curve:
         raise InvalidInput("`over` cannot be the unit")
     for column in sheet.keys(endpoint.units):
         sheet.complete(column)
-    sheet.scalars()
+    sheet.scalars()  # A vector or a missing value is an error.
     sheet.require_one_each(keys, "unit")
-    if context.simulation and isinstance(groups := endpoint.statistic, TwoGroups):
-        column = sheet.column(groups.column)
-        known = sheet.frame[column] if column in sheet.planned else context.levels_of(sheet, column)
-        if known is not None:
-            among(known, listed(groups.high) + listed(groups.low), strict=True)
+    if context.simulation and isinstance(endpoint.statistic, TwoGroups):
+        _require_both_groups(sheet, endpoint.statistic, context)
     sheet = replace(sheet, frame=sheet.frame.sort(keys))
-    parts = split(sheet, keys[: len(context.apart)])
+    parts = split(sheet, keys[:1] if endpoint.over else [])
     levels = [part.frame[keys[0]][0] if endpoint.over else None for part in parts]
     return Curve(sheet, keys, levels, parts, [draw_sample(part, endpoint) for part in parts])
 
 
-def _full(source: Sheet, name: str) -> str:
-    """A column's full name. The second of a pair is not in the source, and has no bare name."""
-    return (
-        name if name.partition(".")[0] == OTHER and not source.find(name) else source.column(name)
-    )
+def _require_both_groups(sheet: Sheet, groups: TwoGroups, context: Context) -> None:
+    """Refuse a compared level that is neither among the planned ones nor declared for the data."""
+    column = sheet.column(groups.column)
+    known = sheet.frame[column] if column in sheet.planned else context.levels_of(sheet, column)
+    if known is not None:
+        among(known, listed(groups.high) + listed(groups.low), strict=True)
+
+
+def _full_name(source: Sheet, name: str) -> str:
+    """A column's full name. `other` and its labels stay as given, since a later step adds them."""
+    if name.partition(".")[0] == OTHER and not source.find(name):
+        return name
+    return source.column(name)
 
 
 def split(sheet: Sheet, columns: list[str]) -> list[Sheet]:
-    """The groups of a sheet that is sorted by them."""
+    """One table for each group by `columns`. The rows must be sorted by those columns."""
     sizes = np.bincount(group_ids(sheet.frame, columns))
     spans = zip((np.cumsum(sizes) - sizes).tolist(), sizes.tolist(), strict=True)
     return [replace(sheet, frame=sheet.frame.slice(*span)) for span in spans]

@@ -12,7 +12,9 @@ from lawful_prereg.endpoints.infer import interval_of, tests_of
 from lawful_prereg.endpoints.pipeline import run_pipeline
 from lawful_prereg.endpoints.sample import draw_sample
 from lawful_prereg.endpoints.sheet import VALUE, Sheet
+from lawful_prereg.endpoints.steps.word_lists import SHOWN
 from lawful_prereg.spec.endpoints import Endpoint, Selection
+from lawful_prereg.spec.results import LeftOut, SelectionResult
 from lawful_prereg.stats.arrays import Undefined, tie_codes
 from lawful_prereg.stats.intervals import Limits
 from lawful_prereg.stats.stream import Stream
@@ -27,14 +29,18 @@ class Point:
     estimate: float
     units: int
     independent: int
+    """The number of units or, where they are clustered, of clusters."""
     limits: Limits | None
-    without: list[dict[str, Any]] | None
+    without: list[LeftOut] | None
     tested: Tested | None = None
     p_adjusted: float | None = None
 
 
 @dataclass
 class Evaluation:
+    """An endpoint's numbers, before its rule is applied. `excluded` counts the rows that each
+    `where` step dropped because of their data."""
+
     curve: Curve
     points: list[Point]
     excluded: dict[str, int]
@@ -43,10 +49,15 @@ class Evaluation:
 
 
 def evaluate(endpoint: Endpoint, context: Context, seed: int) -> Evaluation:
+    """Run an endpoint's steps, and compute its statistic, interval and test at each point.
+
+    Resampling is seeded by the study's `seed` and the endpoint's id.
+    """
     curve = build_curve(endpoint, context)
     points = []
     for level, part, sample in zip(curve.levels, curve.parts, curve.samples, strict=True):
-        estimate, stream = sample.statistic.estimate(), Stream(seed, endpoint.id, "interval")
+        estimate = sample.statistic.estimate()
+        stream = Stream(seed, endpoint.id, "interval")
         spec = endpoint.interval
         limits = interval_of(sample, spec, stream, context.methods) if spec else None
         without = _leave_out(part, endpoint, endpoint.leave_out) if endpoint.leave_out else None
@@ -61,8 +72,9 @@ def evaluate(endpoint: Endpoint, context: Context, seed: int) -> Evaluation:
     return evaluation
 
 
-def _leave_out(sheet: Sheet, endpoint: Endpoint, name: str) -> list[dict[str, Any]]:
-    series = sheet.complete(*sheet.keys([name]))
+def _leave_out(sheet: Sheet, endpoint: Endpoint, name: str) -> list[LeftOut]:
+    """The estimate without each level of the column `name` in turn; None where it is undefined."""
+    series = sheet.complete(sheet.key(name))
     if series.n_unique() < 2:
         raise Undefined(f"leave_out: {series.name} has only one level")
 
@@ -78,7 +90,7 @@ def _leave_out(sheet: Sheet, endpoint: Endpoint, name: str) -> list[dict[str, An
 def unit_values(endpoint: Endpoint, curve: Curve) -> pl.DataFrame:
     """The values, with every column that the statistic, interval and test read."""
     read = [
-        "words",
+        SHOWN,
         *endpoint.clusters,
         endpoint.leave_out,
         endpoint.statistic_column,
@@ -89,19 +101,21 @@ def unit_values(endpoint: Endpoint, curve: Curve) -> pl.DataFrame:
     return curve.sheet.frame.select(list(dict.fromkeys([*curve.keys, *filter(None, found), VALUE])))
 
 
-def select(selection: Selection, context: Context) -> dict[str, Any]:
+def select(selection: Selection, context: Context) -> SelectionResult:
+    """Run a selection's steps, and choose the best candidate among those that meet `require`."""
     sheet = run_pipeline(selection, context)
-    (column,) = sheet.keys([selection.choose])
+    column = sheet.key(selection.choose)
     sheet.require_one_each([column], "candidate")
     sheet = replace(sheet, frame=sheet.frame.sort(column))
-    names, values = sheet.complete(column).to_list(), sheet.numbers()
-    ranks = tie_codes(values if selection.best == "max" else -values)
+    names = sheet.complete(column).to_list()
+    values = sheet.numbers()
+    ranks = tie_codes(values if selection.best == "max" else -values)  # The best is the highest.
     if selection.require:
-        ranks = np.where([selection.require.holds(v) for v in values.tolist()], ranks, -1)
+        eligible = [selection.require.holds(value) for value in values.tolist()]
+        ranks = np.where(eligible, ranks, -1)
     best = [names[i] for i in np.flatnonzero((ranks == ranks.max()) & (ranks >= 0))]
-    undecided = not best or (len(best) > 1 and selection.ties == "none")
-    return {
-        "chosen": None if undecided else best[-1 if selection.ties == "highest" else 0],
-        "tied": best if len(best) > 1 else [],
-        "candidates": {column: names, VALUE: values.tolist()},
-    }
+    tied = best if len(best) > 1 else []
+    chosen = None
+    if best and not (tied and selection.ties == "none"):
+        chosen = best[-1] if selection.ties == "highest" else best[0]
+    return {"chosen": chosen, "tied": tied, "candidates": {column: names, VALUE: values.tolist()}}

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import assert_never
 
 import numpy as np
 
@@ -26,7 +27,8 @@ _COARSE = ("share", "accuracy", "macro_f1", "fleiss_kappa", "median")
 def interval_of(
     sample: Sample, spec: inference.Interval, stream: Stream, methods: Mapping[str, int] = METHODS
 ) -> Limits:
-    """The limits by the method that `Endpoint.with_defaults` wrote out, at a lock's versions."""
+    """A sample's confidence interval. `spec.method` must be set, as `Endpoint.with_defaults` does.
+    `methods` are the lock's versions of the methods."""
     if spec.method == "clopper_pearson":
         units = len(sample.sheet.frame)
         hits = round(sample.statistic.estimate() * units)
@@ -44,7 +46,10 @@ def interval_of(
 
 
 def _closed_form(sample: Sample, spec: inference.Interval) -> Limits:
-    statistic, dependence = sample.statistic, sample.dependence(spec.strata)
+    """The interval that needs no resampling: score limits for a median or a bounded statistic, and
+    Student's t for the rest."""
+    statistic = sample.statistic
+    dependence = sample.dependence(spec.strata)
     if isinstance(statistic, Median):
         return scores.median_interval(statistic, dependence, spec.level)
     method = scores.score_interval if sample.bounded else student.t_interval
@@ -52,7 +57,8 @@ def _closed_form(sample: Sample, spec: inference.Interval) -> Limits:
 
 
 def _auto(sample: Sample, spec: inference.Interval, stream: Stream) -> Limits:
-    """Few units cannot show their skew, and give the bootstrap's pivot wild tails."""
+    """The studentized bootstrap if every group has enough units and it bounds both sides; or else
+    Student's t. Few units cannot show their skew, and give the bootstrap wild tails."""
     statistic = sample.statistic
     sizes = np.bincount(statistic.labels) if isinstance(statistic, Labelled) else [statistic.units]
     if min(sizes) >= inference.BOOTSTRAP_FROM:
@@ -63,36 +69,45 @@ def _auto(sample: Sample, spec: inference.Interval, stream: Stream) -> Limits:
 
 
 def _widened(resampled: Limits, closed: Limits) -> Limits:
-    """Percentile limits are too narrow with few clusters, and vanish where the data agree."""
+    """The union of a percentile interval and one in closed form; the latter if either lacks a
+    limit. Percentile limits are too narrow with few clusters, and vanish where the data agree."""
     if closed.lower is None or closed.upper is None:
         return closed
     if resampled.lower is None or resampled.upper is None:
         return closed
-    lower, upper = min(resampled.lower, closed.lower), max(resampled.upper, closed.upper)
+    lower = min(resampled.lower, closed.lower)
+    upper = max(resampled.upper, closed.upper)
     return replace(closed, lower=lower, upper=upper, undefined=resampled.undefined)
 
 
 def _bootstrap(sample: Sample, spec: inference.Interval, stream: Stream) -> Limits:
-    units = len(sample.sheet.frame)
-    strata, sides = sample.ids(spec.strata), sample.sides
-    if sides is not None and sample.clusters is not None:
-        sides = per_group(sides, sample.clusters)  # None where a cluster holds both groups.
-    if sample.sides is not None and sides is not None:
-        strata = 2 * strata + sample.sides
-    scheme = intervals.Scheme(units, sample.clusters, strata, spec.stages)
-    drawing = scheme, spec.level, spec.resamples, stream
-    if sample.of_clusters:
-        studentized = spec.method != "percentile"
-        return intervals.mean_bootstrap(sample.sheet.numbers(), sides, *drawing, studentized)
-    return intervals.percentile_bootstrap(sample.statistic, *drawing)
+    """Resample clusters within strata. Two compared groups are strata too, unless a cluster holds
+    units of both."""
+    strata = sample.ids(spec.strata)
+    cluster_sides = sample.sides
+    if sample.sides is not None:
+        if sample.clusters is not None:
+            cluster_sides = per_group(sample.sides, sample.clusters)
+        if cluster_sides is not None:
+            strata = 2 * strata + sample.sides
+    scheme = intervals.Scheme(len(sample.sheet.frame), sample.clusters, strata, spec.stages)
+    if not sample.of_clusters:
+        return intervals.percentile_bootstrap(
+            sample.statistic, scheme, spec.level, spec.resamples, stream
+        )
+    values = sample.sheet.numbers()
+    studentized = spec.method != "percentile"
+    return intervals.mean_bootstrap(
+        values, cluster_sides, scheme, spec.level, spec.resamples, stream, studentized
+    )
 
 
 def tests_of(
     endpoint: Endpoint, test: inference.Test, curve: Curve, context: Context, seed: int
 ) -> list[Tested]:
-    """One result for each point of the curve, or one for its maximum."""
-    everything = list(range(len(curve.samples)))
-    groups = [everything] if endpoint.maximum else [[point] for point in everything]
+    """Run an endpoint's test: one result for each point of the curve, or one for its maximum."""
+    points = list(range(len(curve.samples)))
+    tested_together = [points] if endpoint.maximum else [[point] for point in points]
 
     def stream() -> Stream:
         return Stream(seed, endpoint.id, "test")
@@ -102,52 +117,46 @@ def tests_of(
     elif isinstance(test, inference.Shuffle):
         null, exact = shuffled_null(endpoint, test, curve, context, stream())
     else:
-        tested = ([curve.samples[point] for point in group] for group in groups)
-        return [_test(test, endpoint, samples, stream(), context) for samples in tested]
+        groups = ([curve.samples[point] for point in group] for group in tested_together)
+        return [_test(test, endpoint, samples, stream(), context) for samples in groups]
+
     statistics = [sample.statistic for sample in curve.samples]
     observed = np.array([statistic.estimate() for statistic in statistics])
-    centre = (
-        None if endpoint.statistic.method in ("share", "fleiss_kappa") else statistics[0].centre
-    )
+    centre = None if _chance_unknown(endpoint) else statistics[0].centre
     scale = max(float(np.abs(null).max()), *(statistic.scale for statistic in statistics))
-    centre = None if _chance_unknown(endpoint) else centre
     mirrored = False if endpoint.statistic.method in _COARSE else None
     return [
-        tail(observed[g], null[g], test.alternative, exact, scale, centre, mirrored) for g in groups
+        tail(observed[group], null[group], test.alternative, exact, scale, centre, mirrored)
+        for group in tested_together
     ]
 
 
 def _chance_unknown(endpoint: Endpoint) -> bool:
-    """Whether "no effect" may not be the statistic's usual value, as after an `auc` step."""
-    shuffled = isinstance(endpoint.test, inference.Shuffle)
-    return shuffled or not all(step.traits.centred for step in endpoint.steps)
+    """Whether only the null's draws can say what "no effect" is, as after an `auc` step."""
+    return (
+        isinstance(endpoint.test, inference.Shuffle)
+        or not all(step.traits.centred for step in endpoint.steps)
+        or endpoint.statistic.method in ("share", "fleiss_kappa")
+    )
 
 
 def _test(
-    test: inference.Test,
+    test: inference.TestOfUnits,
     endpoint: Endpoint,
     samples: list[Sample],
     stream: Stream,
     context: Context,
 ) -> Tested:
-    first = samples[0]
-    shared = first.sheet.keys(endpoint.units)
-    if isinstance(test, inference.Permutation):
-        shared.append(first.sheet.column(test.relabel))
-        if shared[-1] != first.sheet.column(endpoint.statistic_column or ""):
-            raise InvalidInput(
-                "test.relabel must be the statistic's column; for a label that the steps read, "
-                "use the structured test"
-            )
-    if not all(s.sheet.frame[c].equals(first.sheet.frame[c]) for s in samples for c in shared):
-        raise InvalidInput("a maximum needs the same units and labels at every point of the curve")
+    """Run a test that needs only the unit values: of one point, or of the maximum of several."""
+    _require_same_units(endpoint, samples)
     if endpoint.two_way or isinstance(test, inference.StudentT | inference.Score):
         return _closed_form_test(samples, endpoint.null or 0.0, test.alternative)
-    means = [s.statistic.values for s in samples if isinstance(s.statistic, Mean)]
+    first = samples[0]
+    values = [s.statistic.values for s in samples if isinstance(s.statistic, Mean)]
     labelled = [s.statistic for s in samples if isinstance(s.statistic, Labelled)]
     match test:
         case inference.SignFlip():
-            centred = snapped(np.stack(means) - test.null, abs(test.null))
+            centred = snapped(np.stack(values) - test.null, abs(test.null))
             exact_units = 20 if context.quick else signs.EXACT_UNITS
             flipped = signs.sign_flip(
                 centred, test.alternative, test.resamples, stream, exact_units
@@ -155,7 +164,7 @@ def _test(
             return replace(flipped, null_mean=flipped.null_mean + test.null)
         case inference.BootstrapT():
             return student.bootstrap_t_test(
-                Mean(means[0]), test.null, test.alternative, test.resamples, stream
+                Mean(values[0]), test.null, test.alternative, test.resamples, stream
             )
         case inference.Permutation():
             blocks = first.for_statistic(first.ids(test.within), "test.within")
@@ -166,10 +175,31 @@ def _test(
             )
         case inference.CircularShift():
             return permutations.circular_shift(labelled[0], test.alternative, test.reverse)
-    if not np.isin(means[0], (-1, 0, 1)).all():
-        raise InvalidInput("mcnemar needs each unit's contrast of two single 0/1 outcomes")
-    gains, losses = int((means[0] > 0).sum()), int((means[0] < 0).sum())
-    return signs.mcnemar(gains, losses, len(means[0]), test.alternative)
+        case inference.McNemar():
+            changes = values[0]
+            if not np.isin(changes, (-1, 0, 1)).all():
+                raise InvalidInput("mcnemar needs each unit's contrast of two single 0/1 outcomes")
+            gains = int((changes > 0).sum())
+            losses = int((changes < 0).sum())
+            return signs.mcnemar(gains, losses, len(changes), test.alternative)
+    assert_never(test)
+
+
+def _require_same_units(endpoint: Endpoint, samples: list[Sample]) -> None:
+    """Points that are tested together must share their units, and any label that is permuted.
+    That label must be the statistic's column."""
+    first = samples[0].sheet
+    shared = first.keys(endpoint.units)
+    if isinstance(endpoint.test, inference.Permutation):
+        permuted = first.column(endpoint.test.relabel)
+        if permuted != first.column(endpoint.statistic_column or ""):
+            raise InvalidInput(
+                "test.relabel must be the statistic's column; for a label that the steps read, "
+                "use the structured test"
+            )
+        shared.append(permuted)
+    if not all(s.sheet.frame[c].equals(first.frame[c]) for s in samples for c in shared):
+        raise InvalidInput("a maximum needs the same units and labels at every point of the curve")
 
 
 def _closed_form_test(samples: list[Sample], null: float, alternative: Alternative) -> Tested:

@@ -1,8 +1,8 @@
 """A null of a mean whose units each depend on the labels of a few entities.
 
-Units that depend on the same entities form a site. What a site adds to the mean is remembered for
-each pattern of those labels, so the steps are redone only for a draw that shows some site a pattern
-for the first time.
+Units that depend on the same entities form a cell, and the labels that a draw gives those entities
+are the cell's pattern. What a cell adds to the mean is remembered for each pattern, so the steps
+are redone only for a draw that shows some cell a pattern for the first time.
 """
 
 from collections.abc import Callable, Iterable
@@ -19,69 +19,89 @@ from lawful_prereg.spec.endpoints import Endpoint
 from lawful_prereg.stats.arrays import Codes, Floats, Ints, per_group
 
 _MOST_PATTERNS = 1 << 24
-"""Of all sites together."""
+"""Of all cells together."""
 
 
 @dataclass(frozen=True)
 class LocalEffects:
-    sites: Ints
-    """For each site, in order: its point of the curve, and then its entities, padded with -1."""
-    site_of_unit: Ints
+    """A cache of what each cell of units adds to the mean under each pattern of labels."""
+
+    cells: Ints
+    """For each cell, in order: its point of the curve, and then its entities, padded with -1."""
+    cell_of_unit: Ints
     weights: Floats
     """Of each unit in its point's mean."""
     levels: int
+    """How many values a label can take."""
     known: Floats
-    """By site and pattern; NaN until a draw shows it."""
+    """By cell and pattern; NaN until a draw shows it."""
 
     @classmethod
     def find(
         cls,
         endpoint: Endpoint,
         sheet: Sheet,
-        once: int,
+        first_redone: int,
         context: Context,
         places: dict[str, Ints],
         levels: int,
     ) -> "LocalEffects | None":
-        """None where the steps from `once` on, or the statistic, do not work in this way."""
-        if not (traced := _trace(endpoint, sheet, once, context, {*places})):
+        """An empty cache for the steps from `first_redone` on, whose input is `sheet`.
+
+        `places` maps each column that moves to each row's entity. None where the steps or the
+        statistic do not work unit by unit, or the patterns are too many to hold.
+        """
+        traced = _trace(endpoint, sheet, first_redone, context, {*places})
+        if not traced:
             return None
         units, points, clusters = traced
-        count = max(int(at.max()) for at in places.values()) + 1
-        pairs = np.unique(np.concatenate([units * count + at for at in places.values()]))
-        unit, entity = np.divmod(pairs, count)
+
+        # List the entities on which each unit depends, as [units, width] padded with -1.
+        entity_count = max(int(at.max()) for at in places.values()) + 1
+        pairs = np.unique(np.concatenate([units * entity_count + at for at in places.values()]))
+        unit, entity = np.divmod(pairs, entity_count)
         slot = np.arange(len(unit)) - first_rows(unit)[unit]
         width = int(slot.max()) + 1
         if max(levels, 2) ** min(width, 64) > _MOST_PATTERNS:
             return None
         entities = np.full((len(points), width), -1)
         entities[unit, slot] = entity
-        sites, of_unit = np.unique(np.column_stack([points, entities]), axis=0, return_inverse=True)
-        if (patterns := len(sites) * levels**width) > _MOST_PATTERNS:
+
+        cells, of_unit = np.unique(np.column_stack([points, entities]), axis=0, return_inverse=True)
+        patterns = len(cells) * levels**width
+        if patterns > _MOST_PATTERNS:
             return None
-        shares = np.bincount(clusters)[clusters] * np.bincount(points[first_rows(clusters)])[points]
-        return cls(sites, of_unit.ravel(), 1 / shares, levels, np.full(patterns, np.nan))
+        units_in_cluster = np.bincount(clusters)[clusters]
+        clusters_in_point = np.bincount(points[first_rows(clusters)])[points]
+        weights = 1 / (units_in_cluster * clusters_in_point)
+        return cls(cells, of_unit.ravel(), weights, levels, np.full(patterns, np.nan))
 
     def means(self, draws: Codes, redo: Callable[[Codes], Iterable[Floats]]) -> Floats:
-        """[draws, points] for labels [draws, entities]. `redo` gives some draws' unit values."""
+        """The mean as [draws, points], for labels [draws, entities].
+
+        `redo` gives the unit values of some draws. It is called for those with a new pattern.
+        """
         labels = np.zeros((draws.shape[1] + 1, len(draws)), dtype=np.int32)
-        labels[:-1] = draws.T
-        patterns = np.arange(len(self.sites), dtype=np.int32)[:, None]
-        for entities in self.sites.T[1:]:
+        labels[:-1] = draws.T  # The last row stays 0, for the padding -1.
+        # [cells, draws] indices into `known`: the cell's number, then its labels as digits.
+        patterns = np.arange(len(self.cells), dtype=np.int32)[:, None]
+        for entities in self.cells.T[1:]:
             patterns = patterns * self.levels + labels[entities]
         effects = self.known.take(patterns)
-        if (unknown := np.isnan(effects)).any():
-            draw, site = np.nonzero(unknown.T)
-            firsts = np.unique(draw[np.unique(patterns[site, draw], return_index=True)[1]])
-            for own, values in zip(patterns.T[firsts], redo(draws[firsts]), strict=True):
-                self.known[own] = np.bincount(self.site_of_unit, values * self.weights)
+        unknown = np.isnan(effects)
+        if unknown.any():
+            draw, cell = np.nonzero(unknown.T)
+            _, first_seen = np.unique(patterns[cell, draw], return_index=True)
+            needed = np.unique(draw[first_seen])
+            for own, values in zip(patterns.T[needed], redo(draws[needed]), strict=True):
+                self.known[own] = np.bincount(self.cell_of_unit, values * self.weights)
             effects = self.known.take(patterns)
-        points = np.split(effects, first_rows(self.sites[:, 0])[1:])
+        points = np.split(effects, first_rows(self.cells[:, 0])[1:])
         return np.column_stack([point.sum(axis=0) for point in points])
 
 
 def _trace(
-    endpoint: Endpoint, sheet: Sheet, once: int, context: Context, moved: set[str]
+    endpoint: Endpoint, sheet: Sheet, first_redone: int, context: Context, moved: set[str]
 ) -> tuple[Ints, Ints, Ints] | None:
     """The unit that each row goes into, and each unit's point and cluster, if no draw can change
     them. Units are numbered as the steps leave them."""
@@ -90,7 +110,7 @@ def _trace(
     fixed = replace(sheet, planned=sheet.planned - moved)  # Grouping by another column fails.
     units = np.arange(len(sheet.frame))
     try:
-        for step in endpoint.steps[once:]:
+        for step in endpoint.steps[first_redone:]:
             if isinstance(step, steps.Pair):
                 fixed = pair(fixed, step, context)
             elif step.reduces_by is not None:

@@ -13,7 +13,7 @@ from lawful_prereg.stats.arrays import Ints, Undefined
 
 
 def split_match(sheet: Sheet, match: Match) -> tuple[Match, Match]:
-    """The entries that the design decides, and those that the data does."""
+    """Split a match into its entries on keys and labels alone, and those that read data."""
     design: Match = {}
     data: Match = {}
     for name, entry in match.items():
@@ -24,7 +24,8 @@ def split_match(sheet: Sheet, match: Match) -> tuple[Match, Match]:
 
 
 def matches(sheet: Sheet, match: Match, strict: bool = False) -> pl.Series:
-    """With `strict`, a level that no row has is an error."""
+    """A mask of the rows that meet every entry. With `strict`, naming a level that no row has is an
+    error."""
     mask = pl.repeat(True, len(sheet.frame), eager=True)
     for name, entry in match.items():
         mask &= _meets(sheet, sheet.column(name), as_condition(entry), strict)
@@ -32,24 +33,33 @@ def matches(sheet: Sheet, match: Match, strict: bool = False) -> pl.Series:
 
 
 def among(series: pl.Series, levels: Sequence[Scalar | None], strict: bool = False) -> pl.Series:
+    """A mask of the entries that equal one of `levels`. A level of the wrong type is an error, and
+    with `strict` so is one that no entry has."""
+
+    def no_such(level: Scalar | None) -> InvalidInput:
+        known = series.unique().sort().to_list()
+        return InvalidInput(f"{series.name} has no level {show(level)}; {hint(level, known)}")
+
     mask = pl.Series(np.zeros(len(series), dtype=bool))
     for level in levels:
-        fits = level is None or kind_of(series) == kind_of(pl.Series([level]))
-        found = fits and (series.is_null() if level is None else series.eq_missing(level))
-        if not isinstance(found, pl.Series) or (strict and not found.any()):
-            known = series.unique().sort().to_list()
-            raise InvalidInput(f"{series.name} has no level {show(level)}; {hint(level, known)}")
+        if level is not None and kind_of(series) != kind_of(pl.Series([level])):
+            raise no_such(level)
+        found = series.is_null() if level is None else series.eq_missing(level)
+        if strict and not found.any():
+            raise no_such(level)
         mask |= found
     return mask
 
 
 def kind_of(series: pl.Series) -> str:
-    return (
-        "number" if series.dtype.is_numeric() else "text" if series.dtype == pl.String else "truth"
-    )
+    """What a column holds, in the words of a message: "number", "text" or "truth"."""
+    if series.dtype.is_numeric():
+        return "number"
+    return "text" if series.dtype == pl.String else "truth"
 
 
 def require_comparable(left: pl.Series, right: pl.Series) -> None:
+    """Raise InvalidInput unless two columns hold the same kind of value."""
     if kind_of(left) != kind_of(right):
         raise InvalidInput(
             f"{left.name} ({kind_of(left)}) and {right.name} ({kind_of(right)}) can never be equal"
@@ -57,23 +67,29 @@ def require_comparable(left: pl.Series, right: pl.Series) -> None:
 
 
 def partners(sheet: Sheet, other: Sheet, on: list[str], source: str) -> Ints:
-    """For each row, the one row of `other` that agrees with it on some columns."""
-    sides = [[side.keys([name])[0] for name in on] for side in (sheet, other)]
-    other.require_one_each(sides[1], "joined key")
+    """For each row of `sheet`, the index of the one row of `other` that agrees with it in the
+    columns `on`. `source` names `other` in the error for a row that has none."""
+    own_keys = [sheet.key(name) for name in on]
+    other_keys = [other.key(name) for name in on]
+    other.require_one_each(other_keys, "joined key")
+    # Stack both tables' keys, so that partners get the same group number.
     both = pl.DataFrame({"row": np.arange(len(sheet.frame) + len(other.frame))})
-    for number, (left, right) in enumerate(zip(*sides, strict=True)):
+    for number, (left, right) in enumerate(zip(own_keys, other_keys, strict=True)):
         require_comparable(sheet.frame[left], other.frame[right])
         keys = [sheet.frame[left].to_frame("key"), other.frame[right].to_frame("key")]
         both = both.with_columns(pl.concat(keys, how="vertical_relaxed")["key"].alias(str(number)))
-    ids, own = group_ids(both, both.columns[1:]), len(sheet.frame)
-    partner = np.full(ids.max() + 1, -1)
-    partner[ids[own:]] = np.arange(len(other.frame))
-    if (alone := partner[ids[:own]] < 0).any():
-        raise Undefined(f"{sheet.locate(pl.Series(alone), sides[0])} has no row in {source}")
-    return partner[ids[:own]]
+    ids = group_ids(both, both.columns[1:])
+    own_ids, other_ids = np.split(ids, [len(sheet.frame)])
+    row_of_group = np.full(ids.max() + 1, -1)
+    row_of_group[other_ids] = np.arange(len(other.frame))
+    found = row_of_group[own_ids]
+    if (found < 0).any():
+        raise Undefined(f"{sheet.locate(pl.Series(found < 0), own_keys)} has no row in {source}")
+    return found
 
 
 def _meets(sheet: Sheet, column: str, condition: Condition, strict: bool) -> pl.Series:
+    """A mask of the rows whose `column` passes every comparison of one condition."""
     series = sheet.frame[column]
     series = sheet.scalars(column) if series.dtype == pl.Array else series
     masks = []
@@ -87,6 +103,7 @@ def _meets(sheet: Sheet, column: str, condition: Condition, strict: bool) -> pl.
         masks.append(compare(series, bound))
     for name, equal in ((condition.same_as, True), (condition.differs_from, False)):
         if name:
-            require_comparable(series, other := sheet.frame[sheet.column(name)])
+            other = sheet.frame[sheet.column(name)]
+            require_comparable(series, other)
             masks.append((series == other) == equal)
     return pl.select(pl.all_horizontal(masks)).to_series().fill_null(False)

@@ -14,7 +14,8 @@ from lawful_prereg.store.spreadsheet import to_csv
 from lawful_prereg.text import Json
 
 RESULTS = "results.json"
-PAGE, FIGURES = "report.html", "report"
+PAGE = "report.html"
+FIGURES = "report"
 _UNFINISHED = ".unfinished"
 _BESIDE_PAGE = re.compile(
     r"endpoints\.(csv|tex)|(endpoint|selection|measurement|display)\.[\w.-]+\.(svg|pdf)"
@@ -22,22 +23,25 @@ _BESIDE_PAGE = re.compile(
 
 
 def analysis_files(results: Json) -> dict[str, bytes]:
-    """Each endpoint's unit values, and last the results."""
-    return {
+    """The contents of what `analyze` writes, by name: a CSV file of each endpoint's unit values,
+    and last results.json."""
+    files = {
         f"{name}.csv": to_csv(pl.DataFrame(endpoint["unit_values"]))
         for name, endpoint in results["endpoints"].items()
         if "unit_values" in endpoint
-    } | {RESULTS: pretty(results)}
+    }
+    return files | {RESULTS: pretty(results)}
 
 
 def report_files(folder: Path) -> set[Path]:
-    """All that `report` may have written there."""
+    """The files in a study's analysis folder that `report` may have written, even in part."""
     beside = () if (folder / FIGURES).is_symlink() else (folder / FIGURES).glob("*")
     named = [path for path in beside if _BESIDE_PAGE.fullmatch(path.name.removesuffix(PARTIAL))]
     return {path for path in (folder / PAGE, folder / (PAGE + PARTIAL), *named) if path.is_file()}
 
 
 def clear_report(folder: Path) -> None:
+    """Delete the report from a study's analysis folder, leaving the user's own files."""
     for path in report_files(folder):
         path.unlink()
     with suppress(OSError):  # It is absent, or holds files of the user's.

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from lawful_prereg.errors import InvalidInput, hint, show
 from lawful_prereg.stats.arrays import Floats, Ints, Undefined
 
-VALUE, OTHER = "value", "other"
+VALUE = "value"
+OTHER = "other"
 DRAW = "\0draw"
 """The hidden column that keeps a null's copies of a table apart."""
 _LARGEST = 1e300
@@ -19,6 +20,12 @@ _LARGEST = 1e300
 
 @dataclass(frozen=True)
 class Sheet:
+    """A table between two steps. Steps work on its column `value`.
+
+    Keys (`prompt`) identify rows, and labels (`prompt.family`) describe a key's levels. Both are
+    planned: known at freeze. Every other column is data. A label's bare name is `family`.
+    """
+
     frame: pl.DataFrame
     planned: frozenset[str]
     """The columns that are known at freeze. The others hold data."""
@@ -30,13 +37,15 @@ class Sheet:
     """Where the value is a vector, it points to a row of this, so that rows are cheap to copy."""
 
     def find(self, name: str) -> str | None:
-        """The column that a full or bare name means."""
+        """The column that a full or bare name means, or None. An ambiguous name is an error."""
         found = meanings(name, self.frame.columns)
         if len(found) > 1:
             raise InvalidInput(f"{show(name)} could be {' or '.join(found)}; give the full name")
         return found[0] if found else None
 
     def column(self, name: str) -> str:
+        """The column that a full or bare name means. If none does, raise InvalidInput with a
+        hint."""
         if found := self.find(name):
             return found
         if meanings(name, self.lost):
@@ -48,7 +57,8 @@ class Sheet:
         raise InvalidInput(f"there is no column {show(name)}; {hint(name, filter(None, known))}")
 
     def keys(self, names: Iterable[str]) -> list[str]:
-        """Columns to group by, which the data must not decide."""
+        """The full names of some keys or labels, each once. A column of data is an error, since the
+        data must not decide how rows are grouped."""
         columns = list(dict.fromkeys(map(self.column, names)))
         if data := [column for column in columns if column not in self.planned]:
             raise InvalidInput(f"{show(data[0])} is data; only keys and labels can form groups")
@@ -59,14 +69,17 @@ class Sheet:
         return self.keys([name])[0]
 
     def numbers(self, column: str = VALUE) -> Floats:
+        """A column as floats. Text, vectors, gaps and numbers too large to sum are errors."""
         if self.scalars(column).dtype == pl.String:
             raise InvalidInput(f"{show(column)} holds text, and a number is needed")
         values = np.asarray(self.complete(column).cast(pl.Float64).to_numpy())
-        if (huge := np.abs(values) > _LARGEST).any():
+        huge = np.abs(values) > _LARGEST
+        if huge.any():
             raise Undefined(f"{show(column)} is too large to sum at {self.locate(pl.Series(huge))}")
         return values
 
     def scalars(self, column: str = VALUE) -> pl.Series:
+        """A column of numbers or text. Vectors and gaps are errors."""
         if self.frame[column].dtype == pl.Array:
             raise InvalidInput(
                 f"{show(column)} is a vector; first reduce it with a step such as project, cosine "
@@ -76,10 +89,11 @@ class Sheet:
 
     @property
     def holds_vectors(self) -> bool:
+        """Whether the value is a vector."""
         return self.frame[VALUE].dtype == pl.Array
 
     def stored(self) -> tuple[Floats, Ints]:
-        """The store, and each row's place in it."""
+        """The matrix of vectors, and for each row of the table its row in that matrix."""
         if self.store is None or not self.holds_vectors:
             raise InvalidInput(
                 "the value is not a vector; take a capture's `state`, or make one with text_vectors"
@@ -87,21 +101,26 @@ class Sheet:
         return self.store, self.frame[VALUE].to_numpy()[:, 0]
 
     def vectors(self) -> Floats:
+        """The value, as [rows, width]."""
         store, places = self.stored()
         return store[places]
 
     def with_vectors(self, store: Floats, places: Ints | None = None) -> "Sheet":
+        """The table with `store[places[i]]` as the value of row i; by default `store[i]`."""
         places = np.arange(len(store)) if places is None else places
         self._require_finite(np.asarray(np.isfinite(store).all(axis=1))[places])
         frame = self.frame.with_columns(pl.Series(self.fresh(VALUE), places[:, None]))
         return replace(self, frame=frame, store=store)
 
     def complete(self, column: str) -> pl.Series:
-        if (series := self.frame[column]).has_nulls():
+        """A column, which must have no missing entry."""
+        series = self.frame[column]
+        if series.has_nulls():
             raise InvalidInput(f"{show(column)} is missing at {self.locate(series.is_null())}")
         return series
 
     def with_data(self, values: Floats, name: str = VALUE) -> "Sheet":
+        """The table with these numbers, which must be finite, as its data column `name`."""
         self._require_finite(np.isfinite(values))
         return replace(self, frame=self.frame.with_columns(pl.Series(self.fresh(name), values)))
 
@@ -110,16 +129,21 @@ class Sheet:
             raise Undefined(f"the result is not a finite number at {self.locate(pl.Series(~good))}")
 
     def fresh(self, name: str) -> str:
+        """Return `name`, for a column to be written. It must not be that of a key or label."""
         if name in self.planned:
             raise InvalidInput(f"`as` would overwrite the column {show(name)}")
         return name
 
     def rows(self, mask: pl.Series) -> "Sheet":
+        """The table with only the rows where `mask` is true."""
         return replace(self, frame=self.frame.filter(mask))
 
     def require_one_each(self, columns: list[str], what: str) -> None:
+        """Raise InvalidInput if two rows agree in all `columns`. `what` is the message's word for
+        what those identify, such as "unit"."""
         ids = group_ids(self.frame, columns)
-        if (crowded := np.bincount(ids)[ids] > 1).any():
+        crowded = np.bincount(ids)[ids] > 1
+        if crowded.any():
             rows = self.frame.filter(ids == ids[crowded][0])
             varying = [c for c in rows.columns if c in self.planned and rows[c].n_unique() > 1]
             raise InvalidInput(
@@ -129,7 +153,7 @@ class Sheet:
             )
 
     def locate(self, mask: pl.Series, columns: list[str] | None = None) -> str:
-        """The first of some rows, for a message."""
+        """The first row where `mask` is true, as text for a message: its `columns`, or its keys."""
         if columns is None:
             columns = [c for c in self.frame.columns if c in self.planned and "." not in c]
         row = self.frame.filter(mask).row(0, named=True)
@@ -137,7 +161,8 @@ class Sheet:
 
 
 def meanings(name: str, columns: Iterable[str]) -> list[str]:
-    """The column of this name, or else the labels of this name, or else those but for case."""
+    """The columns that a name could mean: the one of exactly that name; failing that, the labels
+    with that bare name ("family" for "prompt.family"); failing that, labels in another case."""
     columns = list(columns)
     return (
         [c for c in columns if c == name]
@@ -151,28 +176,31 @@ def meanings(name: str, columns: Iterable[str]) -> list[str]:
 
 
 def codes(series: pl.Series) -> Ints:
-    """0, 1, ... in the order of the values, with null first."""
+    """Each entry's level as a number 0, 1, ..., in sorted order, with null first."""
     levels = series.unique().drop_nulls().sort()
     if series.dtype == pl.String:
         places = series.cast(pl.Enum(levels)).to_physical().cast(pl.Int64)
     else:
-        known, all_ = (s.cast(pl.Float64).fill_null(0).to_numpy() for s in (levels, series))
-        places = pl.Series(np.searchsorted(known, all_))
+        known, entries = (s.cast(pl.Float64).fill_null(0).to_numpy() for s in (levels, series))
+        places = pl.Series(np.searchsorted(known, entries))
     if series.has_nulls():
         places = pl.select(pl.when(series.is_null()).then(0).otherwise(places + 1)).to_series()
     return np.asarray(places.to_numpy(), dtype=np.int64)
 
 
 def group_ids(frame: pl.DataFrame, columns: Iterable[str]) -> Ints:
-    """Each row's group, numbered in the order of the columns' values."""
+    """Each row's group by some columns, numbered 0, 1, ... in the order of the columns' values."""
     columns = list(columns)
-    if columns[:1] == [DRAW] and (size := copied_rows(frame.select(columns))):
-        own = group_ids(frame.head(size), columns[1:])
-        return np.ravel(np.arange(len(frame) // size)[:, None] * (int(own.max()) + 1) + own)
+    rows_per_draw = copied_rows(frame.select(columns)) if columns[:1] == [DRAW] else 0
+    if rows_per_draw:  # Group one draw, and give each later draw the next numbers.
+        within_draw = group_ids(frame.head(rows_per_draw), columns[1:])
+        offsets = np.arange(len(frame) // rows_per_draw) * (int(within_draw.max()) + 1)
+        return np.ravel(offsets[:, None] + within_draw)
     ids = np.zeros(len(frame), dtype=np.int64)
     for column in columns:
-        more = codes(frame[column])
-        ids = ids * (int(more.max()) + 1) + more
+        levels = codes(frame[column])
+        ids = ids * (int(levels.max()) + 1) + levels
+        # Close the gaps in the numbers: by counting where they are few, or else by sorting.
         if ids.max() < 4 * len(ids):
             ids = (np.cumsum(np.bincount(ids) > 0) - 1)[ids]
         else:
@@ -181,7 +209,7 @@ def group_ids(frame: pl.DataFrame, columns: Iterable[str]) -> Ints:
 
 
 def copied_rows(frame: pl.DataFrame) -> int:
-    """The rows of one draw if every draw repeats them, so that they can be grouped once; or 0."""
+    """If a frame is the same rows once for each `DRAW` 0, 1, ..., their number; otherwise 0."""
     draws = frame[DRAW].to_numpy()
     size, rest = divmod(len(draws), int(draws[-1]) + 1)
     if rest or (draws.reshape(-1, size) != np.arange(draws[-1] + 1)[:, None]).any():
@@ -191,12 +219,13 @@ def copied_rows(frame: pl.DataFrame) -> int:
 
 
 def first_rows(ids: Ints) -> Ints:
+    """The index of each group's first row, given each row's group."""
     first = np.full(ids.max() + 1, len(ids))
     np.minimum.at(first, ids, np.arange(len(ids)))
     return first
 
 
 def is_constant(series: pl.Series, ids: Ints, first: Ints | None = None) -> bool:
-    """Whether a column has one value in each group."""
+    """Whether a column has one value in each group. `first` may pass in `first_rows(ids)`."""
     first = first_rows(ids) if first is None else first
     return bool(series.eq_missing(series.gather(first[ids])).all())

@@ -41,42 +41,53 @@ _ROWS_AT_ONCE = 1 << 19
 def structured_null(
     endpoint: Endpoint, test: Structured, curve: Curve, context: Context, stream: Stream
 ) -> tuple[Floats, bool]:
-    """The statistic as [points, assignments], and whether those are all the assignments."""
+    """The null of a structured test, which deals the entities' labels out again within blocks.
+
+    Returns the statistic as [points, draws], and whether the draws are all possible assignments.
+    """
     reading = [i for i, step in enumerate(endpoint.steps) if _reads(step, context.moving)]
     if not reading and not meanings(endpoint.statistic_column or "", context.moving):
         raise InvalidInput(f"nothing in this endpoint depends on {test.relabel}")
     if any(pipelines_in(endpoint.steps[i]) for i in reading):
         raise InvalidInput(f"a join cannot read {test.relabel}, which the null moves")
-    once = min(reading, default=len(endpoint.steps))
-    sheet = run_steps(context.source(endpoint), endpoint, range(once), context)
+    first_redone = min(reading, default=len(endpoint.steps))
+    sheet = run_steps(context.source(endpoint), endpoint, range(first_redone), context)
 
-    label, entity = sheet.keys([test.relabel])[0], sheet.keys([test.entity])[0]
-    entities = codes(sheet.complete(entity))
+    label = sheet.key(test.relabel)
+    entity = sheet.key(test.entity)
+    entity_ids = codes(sheet.complete(entity))
     for column in (label, *sheet.keys(test.within)):
-        if not is_constant(sheet.complete(column), entities):
+        if not is_constant(sheet.complete(column), entity_ids):
             raise InvalidInput(f"{column} varies within one {entity}")
-    each = sheet.frame[first_rows(entities)]
-    labels = codes(each[label])
-    draws = Relabellings(labels, group_ids(each, sheet.keys(test.within)), test.resamples, stream)
-    levels = each[label].gather(first_rows(labels))
+    entities = sheet.frame[first_rows(entity_ids)]
+    labels = codes(entities[label])
+    blocks = group_ids(entities, sheet.keys(test.within))
+    draws = Relabellings(labels, blocks, test.resamples, stream)
+    levels = entities[label].gather(first_rows(labels))
     places = {
-        moved: _places(sheet, moved, by, each, label, entity)
-        for moved, by in context.moving.items()
+        moved: _entity_of_rows(sheet, moved, owner, entities[entity], entities[label])
+        for moved, owner in context.moving.items()
     }
-    return _redone(endpoint, curve, context, sheet, once, draws, levels, places)
+    return _redone(endpoint, curve, context, sheet, first_redone, draws, levels, places)
 
 
 def shuffled_null(
     endpoint: Endpoint, test: Shuffle, curve: Curve, context: Context, stream: Stream
 ) -> tuple[Floats, bool]:
+    """The null of a shuffle test, which permutes the values that reach one step, within blocks.
+
+    Returns the statistic as [points, draws], and whether the draws are all possible orders.
+    """
     names = [str(step.step) for step in endpoint.steps]
     if test.before not in names:
         raise InvalidInput(f"test.before: no step {show(test.before)}; {hint(test.before, names)}")
-    once = names.index(test.before)
-    sheet = run_steps(context.source(endpoint), endpoint, range(once), context)
+    first_redone = names.index(test.before)
+    sheet = run_steps(context.source(endpoint), endpoint, range(first_redone), context)
     rows = np.arange(len(sheet.frame))
     draws = Relabellings(rows, context.groups(sheet, test.within)[1], test.resamples, stream)
-    return _redone(endpoint, curve, context, sheet, once, draws, sheet.frame[VALUE], {VALUE: rows})
+    return _redone(
+        endpoint, curve, context, sheet, first_redone, draws, sheet.frame[VALUE], {VALUE: rows}
+    )
 
 
 def _redone(
@@ -84,27 +95,36 @@ def _redone(
     curve: Curve,
     context: Context,
     sheet: Sheet,
-    once: int,
+    first_redone: int,
     draws: Relabellings,
     levels: pl.Series,
     places: dict[str, Ints],
 ) -> tuple[Floats, bool]:
-    """In each draw, a moved column shows the level that the draw gives to each row's place."""
-    if any(isinstance(step, Stack) for step in endpoint.steps[once:]):
+    """Run the steps from `first_redone` on for each draw, starting from `sheet`.
+
+    A draw gives each entity an index into `levels`. `places` maps each column that moves to the
+    entity of each row, so that row i shows `levels[draw[places[column][i]]]`. Returns the statistic
+    as [points, draws], and whether the draws are exhaustive.
+    """
+    if any(isinstance(step, Stack) for step in endpoint.steps[first_redone:]):
         raise InvalidInput("a stack must come before the steps that the null redoes")
+    # Labels that the endpoint never names are not copied.
     named = {name.rpartition(".")[2].lower() for name in _names(endpoint.dump())}
     unread = [c for c in sheet.planned if "." in c and c.split(".")[-1].lower() not in named]
-    frame, rows = sheet.frame.drop(*unread, *places), len(sheet.frame)
-    apart, most = (DRAW, *context.apart), _ROWS_AT_ONCE // rows
+    frame = sheet.frame.drop(*unread, *places)
+    rows = len(sheet.frame)
+    apart = (DRAW, *context.apart)
+    most = _ROWS_AT_ONCE // rows
 
     def redo(batch: Codes) -> Sheet:
+        """The unit values under [draws, entities] labels, with the draws told apart by `DRAW`."""
         quiet = replace(context, apart=apart, excluded={}, comparisons=[])
         copies = frame[np.tile(np.arange(rows), len(batch))].with_columns(
             pl.Series(DRAW, np.repeat(np.arange(len(batch)), rows)),
             *(levels.gather(batch[:, at].ravel()).alias(moved) for moved, at in places.items()),
         )
         copied = replace(sheet, frame=copies, planned=sheet.planned - {*unread} | {DRAW})
-        return run_steps(copied, endpoint, range(once, len(endpoint.steps)), quiet)
+        return run_steps(copied, endpoint, range(first_redone, len(endpoint.steps)), quiet)
 
     def unit_values(some: Codes) -> Iterator[Floats]:
         for batch in rebatched([some], most):
@@ -117,8 +137,8 @@ def _redone(
             raise Undefined("some relabellings leave no rows")
         return values.reshape(len(batch), -1)
 
-    if local := LocalEffects.find(endpoint, sheet, once, context, places, len(levels)):
-        batches = rebatched(draws, _ROWS_AT_ONCE // len(local.sites))
+    if local := LocalEffects.find(endpoint, sheet, first_redone, context, places, len(levels)):
+        batches = rebatched(draws, _ROWS_AT_ONCE // len(local.cells))
         null = [local.means(batch, unit_values) for batch in batches]
     else:
         null = [statistics(batch) for batch in rebatched(draws, most)]
@@ -126,36 +146,50 @@ def _redone(
 
 
 def _names(value: Any) -> Iterator[str]:
-    """All that could name a column. Mistaking a level for a name only costs time."""
+    """Every string in some JSON, keys included. Any of them could name a column, and mistaking a
+    level for a name only costs time."""
     if isinstance(value, str):
         yield value
-    elif isinstance(value, dict | list):
-        for part in (*value, *(value.values() if isinstance(value, dict) else ())):
+    elif isinstance(value, dict):
+        yield from _names([*value.keys(), *value.values()])
+    elif isinstance(value, list):
+        for part in value:
             yield from _names(part)
 
 
 def _reads(step: Spec, labels: dict[str, str]) -> bool:
+    """Whether any string in a step's definition could mean one of these label columns."""
     return any(meanings(name, labels) for name in _names(step.dump()))
 
 
-def _places(sheet: Sheet, moved: str, by: str, each: pl.DataFrame, label: str, entity: str) -> Ints:
-    """For each row, the entity whose label the column `moved` shows."""
-    known = {value: place for place, value in enumerate(each[entity])}
-    places = np.array([known.get(value, -1) for value in sheet.frame[sheet.column(by)]])
+def _entity_of_rows(
+    sheet: Sheet, moved: str, owner: str, entities: pl.Series, labels: pl.Series
+) -> Ints:
+    """For each row, the index in `entities` of the one that its column `owner` names.
+
+    The row's column `moved` must hold that entity's entry of `labels`, or it cannot move with it.
+    """
+    known = {value: place for place, value in enumerate(entities)}
+    places = np.array([known.get(value, -1) for value in sheet.frame[sheet.column(owner)]])
     shown = sheet.frame[sheet.column(moved)]
-    if places.min() < 0 or each[label].gather(places).to_list() != shown.to_list():
-        raise InvalidInput(f"{moved} of {by} is not {label} of {entity}")
+    if places.min() < 0 or labels.gather(places).to_list() != shown.to_list():
+        raise InvalidInput(f"{moved} of {owner} is not {labels.name} of {entities.name}")
     return places
 
 
 def _statistics(units: Sheet, endpoint: Endpoint, curve: Curve, apart: list[str]) -> Floats:
+    """The endpoint's statistic for each draw and point, which the columns `apart` tell apart. Means
+    and accuracies are computed for all of them at once."""
     if endpoint.statistic.method in ("mean", "share"):
-        values, ids = units.numbers(), group_ids(units.frame, apart)
+        values = units.numbers()
+        ids = group_ids(units.frame, apart)
         if endpoint.clusters:
             clusters = group_ids(units.frame, [*apart, *map(units.column, endpoint.clusters)])
-            values, ids = group_means(values, clusters), ids[first_rows(clusters)]
+            values = group_means(values, clusters)
+            ids = ids[first_rows(clusters)]
         return group_means(values, ids)
-    if isinstance(spec := endpoint.statistic, Against) and spec.method == "accuracy":
+    spec = endpoint.statistic
+    if isinstance(spec, Against) and spec.method == "accuracy":
         right = units.frame[VALUE] == units.frame[units.column(spec.column)]
         return group_means(right.cast(pl.Float64).to_numpy(), group_ids(units.frame, apart))
     ordered = replace(units, frame=units.frame.sort([DRAW, *curve.keys]))

@@ -16,6 +16,8 @@ Span = tuple[float, float]
 
 @dataclass
 class Series:
+    """One line or set of points. `spans` gives each point an interval."""
+
     label: str
     """Series with one label share a colour and an entry in the legend."""
     x: Sequence[Any]
@@ -27,6 +29,8 @@ class Series:
 
 @dataclass
 class Curves:
+    """A panel of series on two axes. `x` and `y` name the axes, and `bounds` mark the rule."""
+
     x: str
     y: str
     series: list[Series]
@@ -40,6 +44,8 @@ class Curves:
 
 @dataclass
 class Strip:
+    """One row of a `Strips` panel: values, and perhaps an interval."""
+
     label: str
     values: Sequence[float]
     style: Literal["units", "estimate", "null"] = "units"
@@ -57,6 +63,8 @@ class Strips:
 
 @dataclass
 class Grid:
+    """A heat map of [rows, columns] values, with `texts` written in its cells."""
+
     x: str
     y: str
     columns: list[str]
@@ -84,8 +92,10 @@ Panel = Curves | Strips | Grid | Stream
 
 @dataclass
 class Chart:
+    """One figure: its panels, from top to bottom."""
+
     name: str
-    """Of its files."""
+    """The stem of its files' names."""
     caption: str
     panels: list[Panel]
 
@@ -100,7 +110,8 @@ def each_group(
     """A chart for each of the first groups of rows. `panel` takes a title and the rows."""
     if not by:
         return [Chart(name, caption, [panel("", frame)])]
-    groups, charts = list(frame.group_by(by, maintain_order=True)), []
+    groups = list(frame.group_by(by, maintain_order=True))
+    charts = []
     if len(groups) > _MOST_GROUPS:
         caption += f" The first {_MOST_GROUPS} of {len(groups):,} groups are drawn."
     for number, (levels, rows) in enumerate(groups[:_MOST_GROUPS], 1):

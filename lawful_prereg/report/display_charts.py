@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 import polars as pl
@@ -16,19 +17,26 @@ from lawful_prereg.report.text import level
 from lawful_prereg.spec import array_steps, word_steps
 from lawful_prereg.spec.endpoints import Endpoint
 from lawful_prereg.spec.lock import Lock
+from lawful_prereg.spec.results import EndpointResult
 from lawful_prereg.spec.steps import Join
 from lawful_prereg.text import Json
 
-_MOST_NODES, _MOST_CLASSES = 300, 12
+_MOST_NODES = 300
+_MOST_CLASSES = 12
 
 
 def endpoint_charts(
-    lock: Lock, endpoint: Endpoint, result: Json, load: Callable[[str], pl.DataFrame]
+    lock: Lock, endpoint: Endpoint, entry: Json, load: Callable[[str], pl.DataFrame]
 ) -> list[Chart]:
+    """All figures of an endpoint, from its `entry` in the results: its estimate, and any stream,
+    map or graph that its steps make. `load` gives a measurement's rows."""
+    result = cast(EndpointResult, entry)
     if "unit_values" not in result:
         return []
-    units, name = pl.DataFrame(result["unit_values"], strict=False), f"display.{endpoint.id}"
-    last, displays = endpoint.steps[-1] if endpoint.steps else None, []
+    units = pl.DataFrame(result["unit_values"], strict=False)
+    name = f"display.{endpoint.id}"
+    last = endpoint.steps[-1] if endpoint.steps else None
+    displays = []
     if isinstance(last, word_steps.Streams):
         displays = _streams(name, _keys(endpoint, units), last.column, units)
     elif isinstance(last, array_steps.Coordinates) and last.count > 1 and "axis" in units.columns:
@@ -39,15 +47,18 @@ def endpoint_charts(
 
 
 def _keys(endpoint: Endpoint, units: pl.DataFrame) -> list[str]:
+    """The full names of the curve's column and the unit's."""
     given = (*filter(None, [endpoint.over]), *endpoint.units)
     return [meanings(name, units.columns)[0] for name in given]
 
 
 def _streams(name: str, keys: list[str], along: str, units: pl.DataFrame) -> list[Chart]:
-    """`along` is a key, or a label of one, as `layer.depth` is."""
-    over = next(iter(meanings(along, keys) or meanings(along.partition(".")[0], keys)), None)
-    if over is None or not units[over].dtype.is_numeric():
+    """A stream graph of the words' weights for each group of units. `along` names the horizontal
+    axis: one of the `keys`, or a label of one, as `layer.depth` is."""
+    found = meanings(along, keys) or meanings(along.partition(".")[0], keys)
+    if not found or not units[found[0]].dtype.is_numeric():
         return []
+    over = found[0]
 
     def panel(title: str, rows: pl.DataFrame) -> Stream:
         lists = [
@@ -75,18 +86,21 @@ def _classes(lock: Lock, endpoint: Endpoint) -> dict[str, str]:
 
 
 def _points(places: dict[str, tuple[float, float]], classes: dict[str, str]) -> list[Series]:
-    return [
-        Series(name, [x for x, _ in own], [y for _, y in own], "points")
-        for name in sorted({classes.get(node, "") for node in places})
-        for own in [[place for node, place in places.items() if classes.get(node, "") == name]]
-    ]
+    """A series of points for each class, from each node's (x, y) and its class."""
+    series = []
+    for name in sorted({classes.get(node, "") for node in places}):
+        own = [place for node, place in places.items() if classes.get(node, "") == name]
+        series.append(Series(name, [x for x, _ in own], [y for _, y in own], "points"))
+    return series
 
 
 def _maps(name: str, lock: Lock, endpoint: Endpoint, units: pl.DataFrame) -> list[Chart]:
+    """A scatter plot of the first two coordinates, for each group of units."""
     keys = [key for key in _keys(endpoint, units) if key != "axis"]
     if not keys:
         return []
-    point, classes = "prompt" if "prompt" in keys else keys[-1], _classes(lock, endpoint)
+    point = "prompt" if "prompt" in keys else keys[-1]
+    classes = _classes(lock, endpoint)
 
     def panel(title: str, rows: pl.DataFrame) -> Curves:
         x, y = (dict(rows.filter(axis=n).select(point, VALUE).iter_rows()) for n in (1, 2))
@@ -100,7 +114,8 @@ def _maps(name: str, lock: Lock, endpoint: Endpoint, units: pl.DataFrame) -> lis
 def _graph(
     name: str, lock: Lock, endpoint: Endpoint, load: Callable[[str], pl.DataFrame]
 ) -> list[Chart]:
-    """The results keep no edges, so the steps are redone up to the one that picks neighbours."""
+    """The neighbour graph that the last `nearest` step makes of the prompts, if it can be drawn.
+    The results keep no edges, so the steps are redone up to that one."""
     picks = [i for i, step in enumerate(endpoint.steps) if isinstance(step, array_steps.Nearest)]
     if not picks or endpoint.over or any(isinstance(s, Join) for s in endpoint.steps[picks[-1] :]):
         return []
@@ -109,23 +124,29 @@ def _graph(
     if not {"prompt", OTHER} <= {*frame.columns}:
         return []
     edges = frame.select("prompt", OTHER).unique(maintain_order=True).rows()
-    nodes, classes = sorted({node for edge in edges for node in edge}), _classes(lock, endpoint)
+    nodes = sorted({node for edge in edges for node in edge})
+    classes = _classes(lock, endpoint)
     prompts = lock.readable[endpoint.from_].levels("prompt")
     if len(nodes) > _MOST_NODES or not {*nodes} <= {*prompts}:
         return []
-    places, series = _rings(nodes, classes), []
+    places = _rings(nodes, classes)
+    series = []
     for alike in (False, True):
         own = [edge for edge in edges if (classes.get(edge[0]) == classes.get(edge[1])) == alike]
-        ends = [place for a, b in own for place in (places[a], places[b], (0.0, None))]
-        label = f"{len(own):,} {'within' if alike else 'across'}" * bool(classes)
-        x, y = [end[0] for end in ends], [end[1] for end in ends]
-        series += [Series(label, x, y, "edges" if alike else "faint")] * bool(own)
+        if not own:
+            continue
+        gap = (0.0, None)  # It breaks the line between two edges.
+        ends = [place for a, b in own for place in (places[a], places[b], gap)]
+        label = f"{len(own):,} {'within' if alike else 'across'}" if classes else ""
+        x = [end[0] for end in ends]
+        y = [end[1] for end in ends]
+        series.append(Series(label, x, y, "edges" if alike else "faint"))
     caption = "The neighbour graph: a line joins each prompt to those that the steps picked for it."
     return [Chart(name, caption, [Curves("", "", series + _points(places, classes), is_map=True)])]
 
 
 def _rings(nodes: list[str], classes: dict[str, str]) -> dict[str, tuple[float, float]]:
-    """A small ring for each class, on a large one. No place depends on the data."""
+    """Each node's (x, y): a small ring for each class, on a large one. The data moves no node."""
     names = sorted({classes.get(node, "") for node in nodes})
     places: dict[str, tuple[float, float]] = {}
     radius = 0.7 * math.sin(math.pi / max(len(names), 2))

@@ -3,10 +3,11 @@
 import dataclasses
 import functools
 import io
+import math
 import textwrap
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, assert_never
 
 import numpy as np
 from matplotlib import font_manager, style, ticker
@@ -20,7 +21,10 @@ from lawful_prereg.text import visible
 
 WIDTH = 4.6
 """Inches: at this width the text can still be read on a phone."""
-_INK, _GREY, _BLUE, _RED = "#1c2430", "#8d96a3", "#2166ac", "#c2502a"
+_INK = "#1c2430"
+_GREY = "#8d96a3"
+_BLUE = "#2166ac"
+_RED = "#c2502a"
 _COLOURS: tuple[str, ...] = (
     _BLUE,
     _RED,
@@ -33,7 +37,8 @@ _COLOURS: tuple[str, ...] = (
 )
 _COLOURS += ("#7fb238", "#33407a")
 _MARKERS = "osD^vP"
-_MOST_VECTOR_POINTS, _MOST_TICKS = 2000, 32
+_MOST_VECTOR_POINTS = 2000
+_MOST_TICKS = 32
 _STYLE: dict[str, Any] = {
     "text.parse_math": False,
     "font.size": 8.5,
@@ -76,16 +81,20 @@ _RULE: dict[str, Any] = {"color": _RED, "linestyle": "--", "linewidth": 0.9, "zo
 
 
 class Drawn(NamedTuple):
+    """A chart's two files, and its width."""
+
     svg: bytes
     pdf: bytes
     inches: float
 
 
 def draw(chart: Chart) -> Drawn:
-    """A browser brings its own fonts to the SVG. The PDF spells out what its one font lacks."""
+    """Render a chart as SVG and as PDF. A browser brings its own fonts to the SVG, while the PDF
+    spells out the characters that its one font lacks."""
     shown = _respelt(chart.panels, lambda text: visible(text).replace("\n", "\\n"))
     printed = _respelt(shown, _in_font)
-    svg, pdf = io.BytesIO(), io.BytesIO()
+    svg = io.BytesIO()
+    pdf = io.BytesIO()
     with style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = _figure(shown)
@@ -96,6 +105,7 @@ def draw(chart: Chart) -> Drawn:
 
 
 def _respelt(part: Any, spell: Callable[[str], str]) -> Any:
+    """A copy of a panel, or of any part of one, with `spell` applied to each string in it."""
     if isinstance(part, str):
         return spell(part)
     if isinstance(part, list):
@@ -107,18 +117,22 @@ def _respelt(part: Any, spell: Callable[[str], str]) -> Any:
 
 @functools.cache
 def _glyphs() -> frozenset[int]:
+    """The code points that the PDF's font can draw."""
     return frozenset(font_manager.get_font(font_manager.findfont("DejaVu Sans")).get_charmap())
 
 
 def _in_font(text: str) -> str:
+    """The text, with an escape sequence for each character that the PDF's font lacks."""
     return "".join(c if c.isascii() or ord(c) in _glyphs() else ascii(c)[1:-1] for c in text)
 
 
 def _cut(text: str, most: int = 26) -> str:
+    """The text, with its middle replaced by "…" if it has more than `most` characters."""
     return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
 
 
 def _figure(panels: list[Panel]) -> Figure:
+    """Draw the panels one above another, with one legend below them."""
     inches, heights = zip(*map(_size, panels), strict=True)
     legends = [len({s.label for s in p.series}) for p in panels if isinstance(p, Curves)]
     figure = Figure(figsize=(max(inches), sum(heights) + 0.09 * max(legends, default=0)))
@@ -135,10 +149,15 @@ def _figure(panels: list[Panel]) -> Figure:
                 _grid(axes, panel)
             case Stream():
                 _stream(axes, panel)
+            case _:
+                assert_never(panel)
+        y_label = panel.y if isinstance(panel, Curves | Grid) else ""
+        title = "" if isinstance(panel, Strips) else panel.title
         axes.set_xlabel(_cut(panel.x, 54))
-        axes.set_ylabel(textwrap.fill(_cut(getattr(panel, "y", ""), 54), 30))
-        axes.set_title(_cut(getattr(panel, "title", ""), 50), y=1)
-    if legend := {_cut(label): line for label, line in legend.items() if label}:
+        axes.set_ylabel(textwrap.fill(_cut(y_label, 54), 30))
+        axes.set_title(_cut(title, 50), y=1)
+    legend = {_cut(label): line for label, line in legend.items() if label}
+    if legend:
         widths = [6 + len(label) for label in legend]
         columns = len(legend) if sum(widths) <= 62 else 62 // max(widths)
         figure.legend(legend.values(), legend, loc="outside lower center", ncols=columns)
@@ -147,6 +166,7 @@ def _figure(panels: list[Panel]) -> Figure:
 
 
 def _size(panel: Panel) -> tuple[float, float]:
+    """The width and the height that a panel needs, in inches."""
     match panel:
         case Curves():
             return WIDTH, 3.8 if panel.is_map else 2.5
@@ -161,30 +181,37 @@ def _size(panel: Panel) -> tuple[float, float]:
 
 
 def _room(values: Sequence[float]) -> float:
-    return 1 if len(values) < 3 else 1.6 if len(values) < 30 else 2.4
+    """The height of a strip with these values, in lines of text."""
+    if len(values) < 3:
+        return 1
+    return 1.6 if len(values) < 30 else 2.4
 
 
 def _ticks(axis: Any, names: Sequence[str], across: float = 0) -> None:
     """Name the places 0, 1, ...; `across` is the inches that a horizontal axis has."""
     longest = max(len(_cut(name)) for name in names)
     most = int(across / 0.25) if across else _MOST_TICKS
-    places = range(0, len(names), -(-len(names) // most))
+    places = range(0, len(names), math.ceil(len(names) / most))
     slanted = across and 0.08 * longest * len(places) > across
     turn = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
     axis.set_ticks(places, [_cut(names[place], 18 if slanted else 26) for place in places], **turn)
 
 
 def _clipped(span: Span, limits: tuple[float, float]) -> Any:
+    """An interval cut to an axis's limits, so that an unbounded one ends at the edge."""
     return np.clip(span, min(limits), max(limits))
 
 
 def _curves(axes: Axes, panel: Curves, legend: dict[str, Any]) -> None:
+    """Draw series and their intervals. `legend` holds the figure's first line of each label so far;
+    a series takes that line's colour and marker, or is added to it."""
     xs = list(dict.fromkeys(x for series in panel.series for x in series.x))
     numeric = all(type(x) in (int, float) for x in xs)
     places = {x: x if numeric else place for place, x in enumerate(xs)}
     spans = []
     for series in panel.series:
-        x, known = [places[x] for x in series.x], legend.get(series.label)
+        x = [places[x] for x in series.x]
+        known = legend.get(series.label)
         count = sum(line.get_color() in _COLOURS for line in legend.values())
         look: dict[str, Any] = {
             "color": known.get_color() if known else _COLOURS[count % len(_COLOURS)],
@@ -205,7 +232,8 @@ def _curves(axes: Axes, panel: Curves, legend: dict[str, Any]) -> None:
         axes.yaxis.set(major_formatter="{x:,.0f}", minor_locator=ticker.NullLocator())
         axes.set_ylim(max(1.5 * axes.get_ylim()[1], 11), 0.8)
     axes.autoscale_view()
-    axes.set_ylim(limits := axes.get_ylim())
+    limits = axes.get_ylim()
+    axes.set_ylim(limits)  # Fixed, so that the intervals do not move them.
     for own, colour, null in spans:
         ends = np.array([_clipped(span, limits) for _, span in own]).T
         look = {"linewidth": 9, "alpha": 0.13} if null else {"linewidth": 1.2, "zorder": 3}
@@ -227,6 +255,7 @@ def _number_ticks(axes: Axes, xs: Sequence[float]) -> None:
 
 
 def _strips(axes: Axes, panel: Strips) -> None:
+    """Draw each row's values with a little jitter, a tick at their mean, and its interval."""
     rooms = np.array([_room(row.values) for row in panel.rows])
     middles = (np.cumsum(rooms) - rooms / 2).tolist()
     looks: dict[str, dict[str, Any]] = {
@@ -237,7 +266,7 @@ def _strips(axes: Axes, panel: Strips) -> None:
     for row, middle, room in zip(panel.rows, middles, rooms, strict=True):
         count = len(row.values)
         spread = (np.arange(count) * 0.618 + 0.5) % 1 - 0.5  # Even, and the same every time.
-        heights = middle + spread * (room - 0.9) * (count > 1)
+        heights = middle + spread * (room - 0.9 if count > 1 else 0)
         many = count > _MOST_VECTOR_POINTS
         axes.plot(row.values, heights, linestyle="", rasterized=many, **looks[row.style])
         if count > 1:
@@ -246,7 +275,8 @@ def _strips(axes: Axes, panel: Strips) -> None:
     for bound in panel.bounds:
         axes.axvline(bound, **_RULE)
     axes.autoscale_view()
-    axes.set(xlim=(limits := axes.get_xlim()), ylim=(rooms.sum(), 0))
+    limits = axes.get_xlim()
+    axes.set(xlim=limits, ylim=(rooms.sum(), 0))
     for row, middle in zip(panel.rows, middles, strict=True):
         if row.span:
             width, alpha = (7, 0.3) if row.style == "null" else (1.8, 1)
@@ -260,6 +290,7 @@ def _strips(axes: Axes, panel: Strips) -> None:
 
 
 def _stream(axes: Axes, panel: Stream) -> None:
+    """Draw the bands stacked about a middle line, with a legend in the same order."""
     if panel.names:
         look: dict[str, Any] = {
             "colors": _COLOURS,
@@ -276,10 +307,14 @@ def _stream(axes: Axes, panel: Stream) -> None:
 
 
 def _grid(axes: Axes, panel: Grid) -> None:
+    """Draw a heat map: red and blue about 0 if it has both signs and no text, or else in blues."""
     values = np.ma.masked_invalid(np.array(panel.values, dtype=float))
-    low, high = float(values.min()), float(values.max())
-    if signed := low < 0 < high and not panel.texts:
-        low, high = -max(-low, high), max(-low, high)
+    low = float(values.min())
+    high = float(values.max())
+    signed = low < 0 < high and not panel.texts
+    if signed:
+        high = max(-low, high)
+        low = -high
     elif low > 0 and not (panel.texts and panel.scale):
         low = 0
     image = axes.imshow(

@@ -1,6 +1,7 @@
 """An endpoint's unit values, interval and null, and a selection's candidates."""
 
 import math
+from typing import cast
 
 import polars as pl
 
@@ -13,8 +14,8 @@ from lawful_prereg.report.text import level
 from lawful_prereg.spec import inference
 from lawful_prereg.spec.base import Scalar
 from lawful_prereg.spec.endpoints import Endpoint, Selection
+from lawful_prereg.spec.results import EndpointResult, Numbers, SelectionResult
 from lawful_prereg.spec.steps import listed
-from lawful_prereg.text import Json
 
 _MOST_ROWS = 16
 _NAMES = {
@@ -27,30 +28,37 @@ _NAMES = {
 }
 
 
-def endpoint_chart(endpoint: Endpoint, result: Json) -> Chart:
+def endpoint_chart(endpoint: Endpoint, result: EndpointResult) -> Chart:
+    """An endpoint's unit values, estimate, interval and null, with the bounds of its rule."""
     units = pl.DataFrame(result["unit_values"], strict=False)
     limits = (bounds for name, bounds in endpoint.pass_if.items() if name != "p")
     bounds = sorted({bound for each in limits for _, bound in each.limits()})
     draw = _curve if endpoint.over else _single
-    panels, banded = draw(endpoint, result, units, bounds)
-    parts = ["unit values"] * _shows_units(endpoint) + ["the estimate"]
+    panels, null_has_band = draw(endpoint, result, units, bounds)
+
+    parts = ["unit values"] if _shows_units(endpoint) else []
+    parts.append("the estimate")
     if endpoint.interval and any(map(interval, result.get("curve", [result]))):
         parts[-1] += f" with its {100 * endpoint.interval.level:g}% interval"
     if endpoint.test:
-        parts.append("the null's mean" + " ± 2 standard deviations" * banded)
-    marks = " The dashed line is the rule." * bool(bounds)
-    rows = (row for panel in panels if isinstance(panel, Strips) for row in panel.rows)
-    marks += " A tick marks a row's mean." * any(len(row.values) > 1 for row in rows)
+        parts.append("the null's mean" + (" ± 2 standard deviations" if null_has_band else ""))
     named = " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
-    caption = f"{named.capitalize()}.{marks}"
+    caption = f"{named.capitalize()}."
+    if bounds:
+        caption += " The dashed line is the rule."
+    rows = (row for panel in panels if isinstance(panel, Strips) for row in panel.rows)
+    if any(len(row.values) > 1 for row in rows):
+        caption += " A tick marks a row's mean."
     return Chart(f"endpoint.{endpoint.id}", caption, panels)
 
 
-def selection_chart(selection: Selection, outcome: Json) -> Chart:
+def selection_chart(selection: Selection, outcome: SelectionResult) -> Chart:
+    """Each candidate's value, with the chosen one marked."""
     values = outcome["candidates"][VALUE]
     column, names = next(item for item in outcome["candidates"].items() if item[0] != VALUE)
     series = [Series("candidates", names, values)]
-    if (chosen := outcome["chosen"]) is not None:
+    chosen = outcome["chosen"]
+    if chosen is not None:
         series.append(Series("chosen", [chosen], [values[names.index(chosen)]], "marked"))
     bounds = [bound for _, bound in selection.require.limits()] if selection.require else []
     panel = Curves(column, "value", series, bounds=bounds)
@@ -59,7 +67,9 @@ def selection_chart(selection: Selection, outcome: Json) -> Chart:
 
 def null_sd(endpoint: Endpoint, units: pl.DataFrame) -> float | None:
     """The null's exact standard deviation, where the unit values give it in closed form."""
-    test, statistic, values = endpoint.test, endpoint.statistic, units[VALUE]
+    test = endpoint.test
+    statistic = endpoint.statistic
+    values = units[VALUE]
     if endpoint.two_way:
         return None
     if isinstance(test, inference.SignFlip | inference.McNemar) and not endpoint.maximum:
@@ -92,22 +102,27 @@ def _side(levels: Scalar | list[Scalar]) -> str:
 
 
 def _statistic(endpoint: Endpoint) -> str:
-    return _NAMES.get(method := endpoint.statistic.method, method)
+    method = endpoint.statistic.method
+    return _NAMES.get(method, method)
 
 
-def _null(endpoint: Endpoint, point: Json, units: pl.DataFrame) -> Span | None:
+def _null(endpoint: Endpoint, point: Numbers, units: pl.DataFrame) -> Span | None:
+    """The null's mean ± 2 standard deviations, where those are known."""
     sd = null_sd(endpoint, units)
     return (point["null_mean"] - 2 * sd, point["null_mean"] + 2 * sd) if sd else None
 
 
 def _single(
-    endpoint: Endpoint, result: Json, units: pl.DataFrame, bounds: list[float]
+    endpoint: Endpoint, result: EndpointResult, units: pl.DataFrame, bounds: list[float]
 ) -> tuple[list[Panel], bool]:
-    rows = [Strip(_statistic(endpoint), [result["estimate"]], "estimate", interval(result))]
+    """The panels of an endpoint with no curve, and whether its null is drawn with a band."""
+    estimate = cast(float, result["estimate"])  # Only curves and void endpoints have none.
+    rows = [Strip(_statistic(endpoint), [estimate], "estimate", interval(result))]
     if endpoint.test:
         rows.append(Strip("null", [result["null_mean"]], "null", _null(endpoint, result, units)))
     banded = bool(endpoint.test and rows[-1].span)
-    statistic, value = endpoint.statistic, f"value of each {' and '.join(endpoint.units)}"
+    statistic = endpoint.statistic
+    value = f"value of each {' and '.join(endpoint.units)}"
     match statistic:
         case inference.Location():
             strips, by = _unit_strips(endpoint, units)
@@ -115,12 +130,9 @@ def _single(
         case inference.TwoGroups():
             column = _column(units, statistic.column)
             if units[column].n_unique() > _MOST_ROWS:
-                side = among(units[column], listed(statistic.high))
-                units = units.with_columns(
-                    side.replace_strict(
-                        {True: _side(statistic.high), False: _side(statistic.low)}
-                    ).alias(column)
-                )
+                is_high = among(units[column], listed(statistic.high))
+                names = {True: _side(statistic.high), False: _side(statistic.low)}
+                units = units.with_columns(is_high.replace_strict(names).alias(column))
             first: Panel = Strips(f"{value}, by {statistic.column}", _by(units, column))
         case inference.Against() if statistic.method in ("spearman", "ratio"):
             x = units[_column(units, statistic.column)].to_list()
@@ -135,7 +147,8 @@ def _single(
 
 
 def _unit_strips(endpoint: Endpoint, units: pl.DataFrame) -> tuple[list[Strip], str]:
-    """A row for each unit if they are few; or else for each class, if those are."""
+    """A strip for each unit if they are few; or else for each class, if those are; or else one for
+    all. The text ends the axis's title with the column that gives the classes."""
     keys = [_column(units, name) for name in endpoint.units]
     if len(units) <= _MOST_ROWS:
         rows = units.select(*keys, VALUE).iter_rows()
@@ -149,11 +162,13 @@ def _unit_strips(endpoint: Endpoint, units: pl.DataFrame) -> tuple[list[Strip], 
 
 
 def _by(units: pl.DataFrame, column: str) -> list[Strip]:
+    """A strip of unit values for each level of a column."""
     groups = units.sort(column, maintain_order=True).group_by(column, maintain_order=True)
     return [Strip(f"{level(name)} ({len(g):,})", g[VALUE].to_list()) for (name,), g in groups]
 
 
 def _counts(units: pl.DataFrame, column: str, what: str) -> Grid:
+    """A grid that counts the units by `column` and by value. `what` is the values' title."""
     rows, columns = (units[name].unique().sort().to_list() for name in (column, VALUE))
     found = {(a, b): n for a, b, n in units.group_by(column, VALUE).len().iter_rows()}
     counts = [[found.get((row, value), 0) for value in columns] for row in rows]
@@ -164,9 +179,11 @@ def _counts(units: pl.DataFrame, column: str, what: str) -> Grid:
 
 
 def _sides_along(statistic: inference.TwoGroups, units: pl.DataFrame, over: str) -> Panel:
+    """The unit values of two compared groups, at each level of the curve's column `over`."""
     high = among(units[_column(units, statistic.column)], listed(statistic.high))
     sides = {_side(statistic.high): units.filter(high), _side(statistic.low): units.filter(~high)}
-    if 2 * len(levels := units[over].unique(maintain_order=True)) > _MOST_ROWS:
+    levels = units[over].unique(maintain_order=True)
+    if 2 * len(levels) > _MOST_ROWS:
         series = [
             Series(n, r[over].to_list(), r[VALUE].to_list(), "points") for n, r in sides.items()
         ]
@@ -180,13 +197,17 @@ def _sides_along(statistic: inference.TwoGroups, units: pl.DataFrame, over: str)
 
 
 def _curve(
-    endpoint: Endpoint, result: Json, units: pl.DataFrame, bounds: list[float]
+    endpoint: Endpoint, result: EndpointResult, units: pl.DataFrame, bounds: list[float]
 ) -> tuple[list[Panel], bool]:
-    over, points = _column(units, endpoint.over or ""), result["curve"]
-    at, name = [point["at"] for point in points], _statistic(endpoint)
+    """The panels of an endpoint with a curve, and whether its null is drawn with a band."""
+    over = _column(units, endpoint.over or "")
+    points = result["curve"]
+    at = [point["at"] for point in points]
+    name = _statistic(endpoint)
     series = [Series(name, at, [p["estimate"] for p in points], spans=list(map(interval, points)))]
     panels: list[Panel] = [Curves(endpoint.over or "", name, series, bounds=bounds)]
-    if isinstance(statistic := endpoint.statistic, inference.Location):
+    statistic = endpoint.statistic
+    if isinstance(statistic, inference.Location):
         series.append(Series("units", units[over].to_list(), units[VALUE].to_list(), "units"))
     elif isinstance(statistic, inference.TwoGroups):
         panels.insert(0, _sides_along(statistic, units, over))

@@ -11,6 +11,7 @@ from lawful_prereg.text import counted, visible
 
 
 def render(template: str, **values: Any) -> str:
+    """Fill in a template of `report/html`. Control characters in the result are spelt out."""
     return visible(_environment().get_template(template).render(values))
 
 

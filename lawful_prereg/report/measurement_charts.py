@@ -1,5 +1,6 @@
 """Figures of a measurement's rows, chosen by the keys and columns of its table."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,7 +12,9 @@ from lawful_prereg.report.text import level
 from lawful_prereg.spec.lock import Lock, Table
 from lawful_prereg.spec.steps import Multiply, Pipeline
 
-_MOST_LINES, _MOST_TOKENS, _MOST_LAYERS = 10, 10, 16
+_MOST_LINES = 10
+_MOST_TOKENS = 10
+_MOST_LAYERS = 16
 _MOST_APART = 3
 """With more layers than this, one dose response pools them."""
 _CONTROLS = 6
@@ -20,7 +23,8 @@ _MEAN = "\0mean"
 
 
 def measurement_charts(lock: Lock, name: str, load: Callable[[], pl.DataFrame]) -> list[Chart]:
-    """`load` is called only if there is something to draw."""
+    """Figures of the table `name`: grids of top tokens, a patching map, dose responses or curves by
+    layer, whichever its columns suit. `load` gives its rows, and is called only if one does."""
     table = lock.tables[name]
     keys = {*table.keys}
     readers = [p for p in lock.endpoints.pipelines if name in lock.tables_of(p.from_)]
@@ -41,30 +45,36 @@ def measurement_charts(lock: Lock, name: str, load: Callable[[], pl.DataFrame]) 
 
 
 def _is_scale(table: Table, key: str) -> bool:
+    """Whether a key is numeric and has several levels, so that it can be an axis."""
     return len(table.levels(key)) > 1 and table.columns[key].type in ("number", "integer")
 
 
 def _varying(table: Table, *keys: str) -> list[str]:
+    """Those of the keys that have several levels."""
     return [key for key in keys if len(table.levels(key)) > 1]
 
 
 def _means(frame: pl.DataFrame, by: list[str], value: pl.Expr) -> pl.DataFrame:
+    """The aggregate `value` of each group, in the column `_MEAN`."""
     return frame.group_by(by, maintain_order=True).agg(value.alias(_MEAN))
 
 
 def _line(label: str, frame: pl.DataFrame, x: str, value: pl.Expr) -> Series:
+    """A series of the aggregate `value` at each level of the column `x`."""
     means = _means(frame, [x], value).sort(x)
     return Series(label, means[x].to_list(), means[_MEAN].to_list())
 
 
 def _over(table: Table, *shown: str) -> str:
+    """For a caption, the keys that are averaged over and not `shown`: " over every prompt (12)"."""
     rest = [key for key in _varying(table, *table.keys) if key not in shown]
     counts = [f"every {key} ({len(table.levels(key)):,})" for key in rest]
     return f" over {' and '.join(counts)}" if counts else ""
 
 
 def _signs(table: Table, readers: Sequence[Pipeline]) -> list[str]:
-    """The label by which an endpoint turns values round. A mean across it would cancel."""
+    """The prompt label by which an endpoint multiplies the value, as a list of one or none. Its
+    levels are drawn apart, since a mean across them would cancel."""
     steps = [step for pipeline in readers for step in pipeline.steps if isinstance(step, Multiply)]
     found = [column for step in steps for column in meanings(step.column, table.planned)]
     return [column for column in found if column.startswith("prompt.")][:1]
@@ -73,6 +83,8 @@ def _signs(table: Table, readers: Sequence[Pipeline]) -> list[str]:
 def _dose_response(
     frame: pl.DataFrame, table: Table, value: str, readers: Sequence[Pipeline]
 ) -> Iterator[Chart]:
+    """For each direction, the change in `value` against the dose, and the highest dose's contrast
+    with the lowest against the layer. `readers` are the pipelines that read the table."""
     named = [c for c in table.planned if c.startswith("direction.") and frame[c].dtype == pl.String]
     labels = [c for c in named if frame[c].n_unique() > 1]
     label = min(
@@ -84,8 +96,10 @@ def _dose_response(
         for (name,), group in rows.group_by(label, maintain_order=True):
             members = group.partition_by("direction", maintain_order=True)
             own = [_line(level(name), member, x, statistic) for member in members]
-            for line in own if len(own) >= _CONTROLS else ():
-                line.label, line.style = f"{line.label} ({len(own)})", "faint"
+            if len(own) >= _CONTROLS:
+                for line in own:
+                    line.label = f"{line.label} ({len(own)})"
+                    line.style = "faint"
             series += own
         return _legible(series)
 
@@ -96,8 +110,11 @@ def _dose_response(
         high, low = (column.filter(pl.col("dose") == end(doses)).mean() for end in (max, min))
         return Curves("layer", f"contrast of {value}", lines(rows, "layer", high - low), title)
 
-    doses, signs, column = table.levels("dose"), _signs(table, readers), pl.col(value)
-    base, rest = min(doses, key=abs), [key for key in table.keys if key != "dose"]
+    doses = table.levels("dose")
+    signs = _signs(table, readers)
+    column = pl.col(value)
+    base = min(doses, key=abs)
+    rest = [key for key in table.keys if key != "dose"]
     frame = frame.with_columns(column - column.filter(pl.col("dose") == base).mean().over(rest))
     apart = _varying(table, "layer") if len(table.levels("layer")) <= _MOST_APART else []
     caption = (
@@ -118,14 +135,18 @@ def _legible(series: list[Series]) -> list[Series]:
     named = list(dict.fromkeys(line.label for line in series if line.style == "line"))
     for line in series:
         if line.label in named[_MOST_LINES:]:
-            line.label, line.style = "others", "faint"
+            line.label = "others"
+            line.style = "faint"
     return series
 
 
 def _layer_curves(
     frame: pl.DataFrame, table: Table, value: str, readers: Sequence[Pipeline]
 ) -> Iterator[Chart]:
-    by, column = _varying(table, "lens", "direction", "site")[:1], pl.col(value)
+    """The mean `value` (the median, of ranks) by layer, with a line for each lens, direction or
+    site."""
+    by = _varying(table, "lens", "direction", "site")[:1]
+    column = pl.col(value)
     ranks = value == "rank" and bool((frame[value] >= 1).all())
     word, statistic = ("median", column.median()) if ranks else ("mean", column.mean())
 
@@ -139,20 +160,23 @@ def _layer_curves(
 
 
 def _places(frame: pl.DataFrame, key: str) -> list[Any]:
-    """Numbers and prompts are sorted; rules, sites and markers keep the protocol's order."""
+    """A key's levels in the order of an axis. Numbers and prompts are sorted; rules, sites and
+    markers keep the protocol's order."""
     levels = frame[key].unique(maintain_order=True)
     ordered = levels.dtype.is_numeric() or key in ("prompt", "donor")
     return (levels.sort() if ordered else levels).to_list()
 
 
 def _cells(frame: pl.DataFrame, y: str, x: str, column: str, absent: Any = None) -> list[list[Any]]:
+    """A column's values as a [levels of y, levels of x] grid, with `absent` where no row lies."""
     found = {(row, at): value for row, at, value in frame.select(y, x, column).iter_rows()}
     across = _places(frame, x)
     return [[found.get((row, at), absent) for at in across] for row in _places(frame, y)]
 
 
 def _patching(frame: pl.DataFrame, table: Table) -> Iterator[Chart]:
-    """Changes are absolute, since donors push different prompts in opposite directions."""
+    """Heat maps of the mean change in margin, by layer and by head, position, site, rule or donor.
+    Changes are absolute, since donors push different prompts in opposite directions."""
     change = (pl.col("margin") - pl.col("clean_margin")).abs().mean()
     y, *rest = _varying(table, "head", "position", "site", "rule") or ["donor"]
     apart = [key for key in rest if key in ("site", "rule")]
@@ -169,17 +193,23 @@ def _patching(frame: pl.DataFrame, table: Table) -> Iterator[Chart]:
 
 
 def _lens_grids(frame: pl.DataFrame) -> Iterator[Chart]:
-    """The first prompt's last positions; or the first prompts, where each has one position."""
-    prompts, layers = _places(frame, "prompt"), _places(frame, "layer")
+    """For each lens, a grid of the top token at each layer. Its columns are the first prompt's last
+    positions or, where each prompt has one position, the first prompts."""
+    prompts = _places(frame, "prompt")
+    layers = _places(frame, "layer")
     first = frame.filter(pl.col("prompt") == prompts[0])
-    if len(positions := _places(first, "position")) > 1:
-        x, frame, shown = "position", first, positions[-_MOST_TOKENS:]
+    positions = _places(first, "position")
+    if len(positions) > 1:
+        x = "position"
+        frame = first
+        shown = positions[-_MOST_TOKENS:]
         where = f"the last {len(shown)} of {len(positions):,} positions of the prompt {prompts[0]}"
     else:
-        x, shown = "prompt", prompts[:_MOST_TOKENS]
+        x = "prompt"
+        shown = prompts[:_MOST_TOKENS]
         where = f"the first {len(shown)} of {len(prompts):,} prompts"
-    kept = layers[:: -(-len(layers) // _MOST_LAYERS)]
-    thinned = f" {len(kept)} of {len(layers)} layers are drawn." * (len(kept) < len(layers))
+    kept = layers[:: math.ceil(len(layers) / _MOST_LAYERS)]
+    thinned = f" {len(kept)} of {len(layers)} layers are drawn." if len(kept) < len(layers) else ""
     frame = frame.filter(pl.col("layer").is_in(kept), pl.col(x).is_in(shown))
     if "lens.name" in frame.columns:  # One fit of each lens.
         frame = frame.filter(pl.col("lens") == pl.col("lens").first().over("lens.name"))
@@ -189,7 +219,8 @@ def _lens_grids(frame: pl.DataFrame) -> Iterator[Chart]:
 
     def panel(title: str, rows: pl.DataFrame) -> Panel:
         columns = [level(rows.filter(pl.col(x) == at)[names][0]) for at in _places(rows, x)]
-        values, texts = _cells(rows, "layer", x, "logit"), _cells(rows, "layer", x, "text", "")
+        values = _cells(rows, "layer", x, "logit")
+        texts = _cells(rows, "layer", x, "text", "")
         downwards = list(map(level, _places(rows, "layer")))[::-1]
         return Grid(x, "layer", columns, downwards, values[::-1], "logit", texts[::-1], title)
 

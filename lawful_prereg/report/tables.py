@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterator
+from typing import cast
 
 import polars as pl
 
 from lawful_prereg.report.charts import Span
 from lawful_prereg.report.text import latex, level, number
 from lawful_prereg.spec.prompts import as_text
+from lawful_prereg.spec.results import Numbers
 from lawful_prereg.text import Json, counted, waiver_text
 
 _ROLES = ("primary", "validity", "secondary", "exploratory")
@@ -21,22 +23,26 @@ _SCHEMA = pl.Schema(
 
 
 def by_role(endpoints: Json) -> list[tuple[str, Json]]:
+    """The (id, result) of each endpoint, the primary ones first, and by id within a role."""
     return sorted(endpoints.items(), key=lambda item: (_ROLES.index(item[1]["role"]), item[0]))
 
 
-def interval(point: Json) -> Span | None:
-    """None where none was asked for, or it is degenerate."""
+def interval(point: Numbers) -> Span | None:
+    """A result's interval, with an infinity for an unbounded limit. None where none was asked for,
+    or it is degenerate."""
     if point.get("degenerate") in (None, True):
         return None
-    lower, upper = point["lower"], point["upper"]
+    lower = point["lower"]
+    upper = point["upper"]
     return -math.inf if lower is None else lower, math.inf if upper is None else upper
 
 
-def cells(point: Json) -> list[str]:
-    """The estimate, interval, p and units."""
+def cells(point: Numbers) -> list[str]:
+    """A result's estimate, interval, p and units, as text for four cells of a table."""
     span = interval(point)
     limits = f"[{', '.join(map(number, span))}]" if span else ""
-    p, units = number(point["p"]), f"{point['units']:,}" if point["units"] else ""
+    p = number(point["p"])
+    units = f"{point['units']:,}" if point["units"] else ""
     if point.get("p_adjusted") is not None:
         p += f" (adjusted {number(point['p_adjusted'])})"
     if point.get("clusters"):
@@ -60,14 +66,16 @@ def endpoint_frame(results: Json) -> pl.DataFrame:
 
 
 def endpoint_latex(results: Json) -> str:
-    """A `tabular` that needs no package."""
+    """The endpoint table as a LaTeX `tabular` that needs no package, with the verdict below it."""
     head = ["Endpoint", "Role", "Estimate", "Interval", "p", "Units", "Verdict", "Evidence"]
     body = []
     for row in _rows(results):
         name = row["endpoint"] + (f" at {level(row['at'])}" if "at" in row else "")
-        name += " (best)" * ("best" in row)
+        name += " (best)" if "best" in row else ""
         name += f" (version {row['amendment']})" if "amendment" in row else ""
-        body.append([name, row["role"], *cells(row), row["verdict"], row["evidence"]])
+        body.append(
+            [name, row["role"], *cells(cast(Numbers, row)), row["verdict"], row["evidence"]]
+        )
     kind = "confirmatory" if results["confirmatory"] else "not confirmatory"
     notes = [f"Verdict: {results['verdict']} ({kind}; evidence: {results['evidence']})."]
     notes += [f"Waiver of {waiver_text(waiver)}" for waiver in results["waivers"]]
@@ -78,7 +86,8 @@ def endpoint_latex(results: Json) -> str:
 
 
 def _rows(results: Json) -> Iterator[Json]:
-    """The study's endpoints, then those whose results a later amendment changed."""
+    """A flat row for each endpoint and each point of its curve: first the study's endpoints, then
+    those whose results a later amendment changed."""
     listed = [({"endpoint": name}, result) for name, result in by_role(results["endpoints"])]
     listed += [
         ({"endpoint": name, "amendment": amended["version"]}, result)

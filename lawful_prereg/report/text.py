@@ -24,12 +24,15 @@ _LATEX = str.maketrans(
 
 
 def latex(text: str) -> str:
+    """Escape text so that LaTeX prints it as it is, on one line."""
     return re.sub("-(?=-)", "-{}", visible(text).translate(_LATEX))
 
 
 def number(value: float | None) -> str:
+    """A number to four significant digits, with − and ∞; empty for None."""
     return "" if value is None else f"{value:.4g}".replace("-", "−").replace("inf", "∞")
 
 
 def level(value: Any) -> str:
+    """A level of a column as a short label."""
     return f"{value:g}" if isinstance(value, float) else as_text(value)

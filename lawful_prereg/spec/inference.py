@@ -171,5 +171,7 @@ Blocked = Permutation | Structured | Shuffle
 """The tests that move things only `within` blocks."""
 RedoesSteps = Structured | Shuffle
 """The tests that run the steps again for each draw of the null."""
+TestOfUnits = SignFlip | StudentT | BootstrapT | Score | Permutation | CircularShift | McNemar
+"""The tests that need only the unit values."""
 DrawsResamples = Resampled | BootstrapT
 """The tests that take a number of `resamples`."""

@@ -1,5 +1,6 @@
 """Array types, and what counts as a number and as a tie."""
 
+import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -21,17 +22,20 @@ class Undefined(InvalidInput):
 
 
 def finite(values: Floats, what: str = "a value") -> Floats:
+    """Return the values, or raise Undefined, calling them `what`, if any is NaN or infinite."""
     if not np.isfinite(values).all():
         raise Undefined(f"{what} is not a finite number")
     return values
 
 
 def magnitude(values: Floats) -> float:
+    """The largest absolute value: the scale against which rounding errors are judged."""
     return float(np.abs(values).max())
 
 
 def snapped(results: Floats, scale: Floats | float) -> Floats:
-    """Zero where terms of this size cancelled and left only rounding, which is not an effect."""
+    """The results, with those that are negligible beside `scale` set to exactly 0. When terms of
+    that size cancel, what is left is rounding, and must not count as an effect."""
     return np.where(np.abs(results) < TIE * scale, 0.0, results)
 
 
@@ -51,24 +55,27 @@ def tie_codes(values: Floats) -> Ints:
 
 
 def group_means(values: Floats, groups: Ints) -> Floats:
+    """Each group's mean. `groups` numbers each value's group 0, 1, ... with no gap."""
     return np.asarray(np.bincount(groups, values) / np.bincount(groups), dtype=np.float64)
 
 
 def group_medians(values: Floats, groups: Ints) -> Floats:
-    ordered, sizes = values[np.lexsort((values, groups))], np.bincount(groups)
+    """Each group's median. `groups` numbers each value's group 0, 1, ... with no gap."""
+    ordered = values[np.lexsort((values, groups))]
+    sizes = np.bincount(groups)
     starts = np.cumsum(sizes) - sizes
     return np.asarray((ordered[starts + (sizes - 1) // 2] + ordered[starts + sizes // 2]) / 2)
 
 
 def per_group(values: Ints, groups: Ints) -> Ints | None:
-    """Each group's value, if it has only one."""
+    """The one value that each group's rows share; None if any group has several."""
     shared = np.zeros(groups.max() + 1, dtype=np.int64)
     shared[groups] = values
     return shared if (shared[groups] == values).all() else None
 
 
 def mixed(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's step and multiplications, without its last shift."""
+    """Scramble 64-bit words by SplitMix64's step and multiplications, without its last shift."""
     words = words + np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         words = (words ^ (words >> np.uint64(shift))) * np.uint64(factor)
@@ -86,14 +93,21 @@ def keep_heap() -> None:
 
 
 def batches(draws: int, size: int) -> Iterator[int]:
-    """Draws per batch, so that a batch stays in the cache. Results depend on this rule."""
+    """Split `draws` draws of `size` numbers each into batches that stay in the cache, and yield
+    each batch's number of draws. Seeded results depend on these sizes, so they must not change."""
     keep_heap()
-    most = max((1 << 12) // size, 16 if size <= 1 << 10 else 4) * 16 if size <= 1 << 13 else 1
+    if size <= 1 << 10:
+        most = 16 * max((1 << 12) // size, 16)
+    elif size <= 1 << 13:
+        most = 64
+    else:
+        most = 1
     for done in range(0, draws, most):
         yield min(most, draws - done)
 
 
 def rebatched(draws: Iterable[Codes], most: int) -> Iterator[Codes]:
-    """The same draws, in batches of at most so many, and at least one."""
+    """Cut batches of draws, each [draws, ...], into ones of at most `most` draws (and at least
+    1)."""
     for batch in draws:
-        yield from np.array_split(batch, -(-len(batch) // max(most, 1)))
+        yield from np.array_split(batch, math.ceil(len(batch) / max(most, 1)))

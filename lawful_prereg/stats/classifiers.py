@@ -25,39 +25,49 @@ _MOST_IN_GRAM = 4096
 
 
 def held_out_labels(vectors: Floats, folds: Ints, labels: Ints, classifier: Classifier) -> Ints:
-    """For labels [labellings, rows], what each row is given when its fold is held out.
+    """Cross-validate: predict each row's class from the rows of the other folds.
 
-    A class with no training row is never given. Ties go to the lowest class.
+    `vectors` is [rows, width] and `folds` is [rows]. `labels` and the result are [labellings,
+    rows]. A class with no training row is never predicted. Ties go to the lowest class.
     """
-    classes, given = int(labels.max()) + 1, np.empty_like(labels)
+    classes = int(labels.max()) + 1
+    predicted = np.empty_like(labels)
     most = max(_CELLS_AT_ONCE // (classes * len(folds)), 1)
     for fold in np.unique(folds):
         test = folds == fold
         scorer = classifier(vectors[~test], vectors[test])
         for start in range(0, len(labels), most):
             part = slice(start, start + most)
-            known = labels[part][:, ~test]
-            scores = scorer(known, sizes := _by_class(known, classes))
+            training_labels = labels[part][:, ~test]
+            sizes = _by_class(training_labels, classes)
+            scores = scorer(training_labels, sizes)
             scores[sizes == 0] = -np.inf
-            given[part, test] = (scores >= scores.max(axis=0) - _TIE).argmax(axis=0)
-    return given
+            predicted[part, test] = (scores >= scores.max(axis=0) - _TIE).argmax(axis=0)
+    return predicted
 
 
 def nearest_centroid(train: Floats, test: Floats, idf: bool) -> Scorer:
-    """The cosine with each class's mean unit vector."""
+    """Score each test vector by its cosine with each class's mean unit training vector.
+
+    With `idf`, each coordinate is first weighted by ln(training rows / those in which it is not 0).
+    Where vectors are wide or classes small, the work is done on dot products of rows.
+    """
     if idf:
         counts = (train != 0).sum(axis=0)
         weights = np.log(len(train) / counts[counts > 0])
         train, test = (part[:, counts > 0] * weights for part in (train, test))
-    train, test = unit(train), unit(test)
+    train = unit(train)
+    test = unit(test)
     products = functools.cache(lambda: (train @ train.T, train @ test.T))
 
     def scores(labels: Ints, sizes: Floats) -> Floats:
-        classes, largest = len(sizes), int(sizes.max())
+        classes = len(sizes)
+        largest = int(sizes.max())
         small = largest * _SMALL_CLASS <= len(train) <= _MOST_IN_GRAM
         if train.shape[1] < len(train) and not small:
             sums = class_sums(labels, classes, train)
-            squares, dots = (sums * sums).sum(axis=2), _times(sums, test.T)
+            squares = (sums * sums).sum(axis=2)
+            dots = _times(sums, test.T)
         else:
             gram, across = products()
             dots = class_sums(labels, classes, across)
@@ -73,8 +83,13 @@ def nearest_centroid(train: Floats, test: Floats, idf: bool) -> Scorer:
 
 
 def _small_class_squares(labels: Ints, classes: int, largest: int, gram: Floats) -> Floats:
-    """The squared length of each class's sum, from the products of its pairs of rows."""
-    order, ordered = np.argsort(labels), np.sort(labels)
+    """[classes, labellings]: the squared length of the sum of each class's vectors.
+
+    `gram` holds the dot products of all rows, and no class has more than `largest` rows. Once rows
+    are sorted by label, every pair within a class lies fewer than `largest` places apart.
+    """
+    order = np.argsort(labels)
+    ordered = np.sort(labels)
     shares = gram.diagonal()[order]
     for gap in range(1, largest):
         fellows = ordered[:, gap:] == ordered[:, :-gap]
@@ -83,9 +98,14 @@ def _small_class_squares(labels: Ints, classes: int, largest: int, gram: Floats)
 
 
 def probe(train: Floats, test: Floats, method: str, penalty: float, scale: bool) -> Scorer:
-    """Linear scores with an unpenalised intercept, in the training rows' principal axes."""
+    """Score test vectors by a linear model with an unpenalised intercept.
+
+    `method` is "ridge" or "logistic", and `penalty` the weight of the L2 term. With `scale`, each
+    coordinate is standardised on the training rows. The fit is made in their principal axes.
+    """
     mean = train.mean(axis=0)
-    train, test = difference(train, mean), test - mean
+    train = difference(train, mean)
+    test = test - mean
     if scale:
         spread = train.std(axis=0)
         train, test = (part / np.where(spread > 0, spread, 1) for part in (train, test))
@@ -101,7 +121,7 @@ def probe(train: Floats, test: Floats, method: str, penalty: float, scale: bool)
             weights = _times(targets, train) / ((train * train).sum(axis=0) + penalties)
         else:  # Two softmax classes share out the one weight vector of binary logistic regression.
             binary = (sizes > 0).sum(axis=0) == 2
-            weights = _logistic(train, targets, (1 + binary)[:, None] * penalties)
+            weights = _logistic(train, targets, np.where(binary, 2, 1)[:, None] * penalties)
         return _times(weights, test.T)
 
     return scores
@@ -115,27 +135,32 @@ def _by_class(labels: Ints, classes: int, values: Floats | None = None) -> Float
 
 
 def _times(stack: Floats, matrix: Floats) -> Floats:
+    """Multiply each matrix of a stack, [..., n], by one [n, m] matrix."""
     return np.asarray(np.tensordot(stack, matrix, axes=1))
 
 
 def _dot(left: Floats, right: Floats) -> Floats:
-    """One number for each labelling, shaped to broadcast."""
+    """For two [classes, labellings, n] arrays, each labelling's dot product, as [labellings, 1]."""
     return np.asarray(np.einsum("cdi,cdi->d", left, right)[:, None])
 
 
 def _logistic(design: Floats, targets: Floats, penalties: Floats) -> Floats:
-    """Softmax regression by Newton's method, halving each step until the loss falls."""
+    """Softmax regression by Newton's method, halving each step until the loss falls.
+
+    `design` is [rows, features] and `targets` is one-hot, [classes, labellings, rows]. Returns the
+    weights as [classes, labellings, features].
+    """
     absent = np.where(targets.any(axis=2, keepdims=True), 0.0, -1e3)
     lengths = np.sqrt((design * design).sum(axis=0) + penalties)
 
-    def judged(weights: Floats) -> tuple[Floats, Floats]:
+    def loss_and_chances(weights: Floats) -> tuple[Floats, Floats]:
         logits = _times(weights, design.T) + absent
         logits -= logits.max(axis=0)
         logits -= np.log(np.exp(logits).sum(axis=0))
         return _dot(weights * penalties, weights) / 2 - _dot(targets, logits), np.exp(logits)
 
     weights = np.zeros((*targets.shape[:2], design.shape[1]))
-    loss, chances = judged(weights)
+    loss, chances = loss_and_chances(weights)
     for _ in range(200):
         gradient = _times(chances - targets, design) + penalties * weights
         unfinished = np.abs(gradient / lengths).max(axis=(0, 2))[:, None] > _GRADIENT
@@ -143,29 +168,37 @@ def _logistic(design: Floats, targets: Floats, penalties: Floats) -> Floats:
             return weights
         move = _newton_step(design, chances, penalties, gradient * unfinished)
         for _ in range(50):
-            lower, chances = judged(weights - move)
-            if not (worse := lower > loss * (1 + 1e-12) + 1e-12).any():
+            new_loss, chances = loss_and_chances(weights - move)
+            worse = new_loss > loss * (1 + 1e-12) + 1e-12
+            if not worse.any():
                 break
             move = np.where(worse, move / 2, move)
-        weights, loss = weights - move, lower
+        weights = weights - move
+        loss = new_loss
     raise Undefined("the logistic probe does not converge; raise its penalty")
 
 
 def _newton_step(design: Floats, chances: Floats, penalties: Floats, gradient: Floats) -> Floats:
-    """Solve Hessian × step = gradient roughly, by preconditioned conjugate gradients."""
+    """Solve Hessian × step = gradient roughly, by conjugate gradients that are preconditioned by
+    the Hessian's diagonal. `chances` are the softmax's, as [classes, labellings, rows]. Each
+    labelling stays `active` until its residual is small."""
     curvature = (chances * (1 - chances)).sum(axis=0).mean(axis=1, keepdims=True)
     diagonal = curvature * (design * design).sum(axis=0) + penalties + SHORTEST
-    step, residual, search = np.zeros_like(gradient), gradient.copy(), gradient / diagonal
+    step = np.zeros_like(gradient)
+    residual = gradient.copy()
+    search = gradient / diagonal
     size = first = _dot(residual, search)
     for _ in range(50):
-        if not (active := size > 1e-3 * first).any():
+        active = size > 1e-3 * first
+        if not active.any():
             break
         change = chances * _times(search, design.T)
-        bent = _times(change - chances * change.sum(axis=0), design) + penalties * search
-        length = active * size / np.maximum(_dot(search, bent), 1e-300)
+        hessian_search = _times(change - chances * change.sum(axis=0), design) + penalties * search
+        length = active * size / np.maximum(_dot(search, hessian_search), 1e-300)
         step += length * search
-        residual -= length * bent
-        scaled, before = residual / diagonal, np.maximum(size, 1e-300)
+        residual -= length * hessian_search
+        scaled = residual / diagonal
+        before = np.maximum(size, 1e-300)
         size = _dot(residual, scaled)
         search = scaled + active * size / before * search
     return step

@@ -13,16 +13,21 @@ from lawful_prereg.stats.arrays import TIE, Floats, Ints, dense, group_means, pe
 
 
 class Variance(NamedTuple):
+    """An estimate's variance, with the degrees of freedom for Student's t."""
+
     value: float
     freedom: float
     """Its degrees of freedom."""
 
 
 class Dependence(Protocol):
+    """A model of which units are dependent."""
+
     size: float
     """How many independent, equal clusters the design is worth. With 1 there is no variance."""
 
-    def variance(self, influence: Floats) -> Variance: ...
+    def variance(self, influence: Floats) -> Variance:
+        """The variance of an estimate, from each unit's influence on it."""
 
 
 class OneWay:
@@ -49,6 +54,9 @@ class OneWay:
             self.size += self._freedom(weights**2 / (self._freedoms + 1))
 
     def variance(self, influence: Floats) -> Variance:
+        """The cluster-robust variance of an estimate, from each unit's influence on it. A cluster's
+        term is divided by √(1 − its share of its stratum), which removes the bias of few
+        clusters."""
         centred = influence - group_means(influence, self._strata)[self._strata]
         squares = np.bincount(self._clusters, centred / np.sqrt(1 - self._leverage)) ** 2
         total = float(squares.sum())
@@ -58,7 +66,8 @@ class OneWay:
         return Variance(total, self._freedom(by_stratum))
 
     def _freedom(self, variances: Floats) -> float:
-        """Satterthwaite's, from each stratum's variance; the least if clusters span strata."""
+        """Satterthwaite's degrees of freedom, from each stratum's variance. If clusters span
+        strata, those of the stratum that has fewest."""
         if self._stratum_of_cluster is None:
             return float(self._freedoms.min())
         return float(1 / ((variances / variances.sum()) ** 2 / self._freedoms).sum())
@@ -81,7 +90,8 @@ class TwoWay:
         self._pairs = dense(members.min(axis=1) * self._count + members.max(axis=1))
         self._columns = [OneWay(dense(column), sides) for column in members.T]
         self._sides = np.zeros_like(self._first) if sides is None else dense(sides)
-        shares, sizes = [], []
+        shares = []
+        sizes = []
         for side in range(self._sides.max() + 1):
             own = self._sides == side
             weights = own / own.sum()
@@ -92,6 +102,8 @@ class TwoWay:
         self.size = float(min(sizes)) if min(shares) > TIE else 1.0
 
     def variance(self, influence: Floats) -> Variance:
+        """The variance of an estimate, from each unit's influence on it: the largest of the two-way
+        variance and each column's one-way variance."""
         centred = influence - group_means(influence, self._sides)[self._sides]
         terms = centred / np.sqrt(self._independent_share[self._sides])
         both = self._dependent_products(terms, kept=1 / (self.size - 1))
@@ -99,11 +111,13 @@ class TwoWay:
         return Variance(max(both, *alone), self.size - 1)
 
     def _by_member(self, terms: Floats) -> Floats:
+        """For each member, the sum of the terms of the units that have it, in either place."""
         first = np.bincount(self._first, terms, self._count)
         second = np.bincount(self._second, terms * self._distinct, self._count)
         return np.asarray(first + second, dtype=np.float64)
 
     def _dependent_products(self, terms: Floats, kept: float = 0.0) -> float:
-        """Σ terms[i] terms[j] over the pairs of units that share a member."""
+        """Σ terms[i] terms[j] over the pairs of units that share a member. Pairs that share both
+        count 1 + `kept` times."""
         counted_twice = np.bincount(self._pairs, terms * self._distinct)
         return float((self._by_member(terms) ** 2).sum() - (1 - kept) * (counted_twice**2).sum())

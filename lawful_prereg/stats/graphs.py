@@ -25,7 +25,8 @@ def places(values: Floats, groups: Ints) -> tuple[Ints, Ints]:
     """For each row, how many of its group have a larger value, and how many, itself included,
     have the same but for rounding."""
     order = np.lexsort((-values, groups))
-    ordered, sizes = values[order], np.bincount(groups)
+    ordered = values[order]
+    sizes = np.bincount(groups)
     starts = np.diff(groups[order], prepend=-1) > 0
     starts[1:] |= ordered[:-1] - ordered[1:] > TIE * np.abs(ordered[1:])
     runs = np.empty_like(order)
@@ -35,6 +36,9 @@ def places(values: Floats, groups: Ints) -> tuple[Ints, Ints]:
 
 
 def adjusted_rand(left: Ints, right: Ints, groups: Ints) -> Floats:
+    """Each group's adjusted Rand index between two partitions of its rows, given as codes. It is 1
+    where both partitions are trivial."""
+
     def pairs(*parts: Ints) -> Floats:
         """The ordered pairs of rows, in each group, that agree in all the parts."""
         cells = groups
@@ -43,21 +47,28 @@ def adjusted_rand(left: Ints, right: Ints, groups: Ints) -> Floats:
         cells = cells if cells.max() < 8 * len(cells) else dense(cells)
         return np.asarray(np.bincount(groups, np.bincount(cells)[cells] - 1), dtype=np.float64)
 
-    one, other, both, every = pairs(left), pairs(right), pairs(left, right), pairs()
-    top, bottom = both * every - one * other, (one + other) / 2 * every - one * other
-    return np.divide(top, bottom, out=np.ones_like(top), where=bottom != 0)
+    one = pairs(left)
+    other = pairs(right)
+    both = pairs(left, right)
+    every = pairs()
+    above_chance = both * every - one * other
+    most_possible = (one + other) / 2 * every - one * other
+    return np.divide(above_chance, most_possible, out=np.ones_like(every), where=most_possible != 0)
 
 
 def fiedler_sides(weights: Floats) -> Ints:
-    """Halves by the normalised Laplacian's Fiedler vector. The first node's is 0.
+    """Each node's half, 0 or 1, of a graph with symmetric [nodes, nodes] weights. The cut is at
+    the median of the normalised Laplacian's Fiedler vector, and the first node is in half 0.
 
     Where that vector is not unique, as in a graph of three parts, take the first node's projection
     on all of them, so that the answer does not depend on the eigensolver.
     """
-    if weights.min() < 0 or (degrees := weights.sum(axis=1)).min() <= 0:
+    degrees = weights.sum(axis=1)
+    if weights.min() < 0 or degrees.min() <= 0:
         raise Undefined("communities need weights of at least 0, and some for each node")
     root = np.sqrt(degrees)
     laplacian = np.eye(len(root)) - weights / np.outer(root, root)
+    # Lift the trivial eigenvalue from 0 to 3, above all others, so that Fiedler's comes first.
     values, vectors = np.linalg.eigh(laplacian + 3 * np.outer(unit(root), unit(root)))
     least = vectors[:, values < values[0] + _CLOSE]
     fiedler = least @ least[np.argmax(np.abs(least).max(axis=1) > _CLOSE)]
@@ -71,14 +82,17 @@ def best_splits(weights: Floats, edges: Floats) -> Floats:
     within two equal halves less the mean weight between them."""
     nodes = weights.shape[1]
     halves = np.array(list(itertools.combinations(range(nodes), nodes // 2)))
-    halves = halves[halves[:, 0] == 0] if nodes % 2 == 0 else halves
+    if nodes % 2 == 0:  # Each split was listed once by either half.
+        halves = halves[halves[:, 0] == 0]
     sides = (halves[:, :, None] == np.arange(nodes)).any(axis=1)
     one, other = np.triu_indices(nodes, 1)
-    inside, best = (sides[:, one] == sides[:, other]).T.astype(np.float64), []
+    inside = (sides[:, one] == sides[:, other]).T.astype(np.float64)  # [pairs of nodes, splits]
+    best = []
     most = max((1 << 18) // len(sides), 1)
     for start in range(0, len(weights), most):
         sums, counts = (part[start : start + most, one, other] for part in (weights, edges))
-        within, count = sums @ inside, counts @ inside
+        within = sums @ inside
+        count = counts @ inside
         rest = counts.sum(axis=1, keepdims=True) - count
         gaps = within / count - (sums.sum(axis=1, keepdims=True) - within) / rest
         best.append(np.where((count > 0) & (rest > 0), gaps, -np.inf).max(axis=1))
@@ -115,7 +129,8 @@ def _hashed(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 def double_centred(weights: Floats, edges: Mask) -> Floats:
-    """Less the mean of each row's edges, and then of each column's."""
+    """Subtract from each matrix of weights, [..., n, n], the mean of each row and then of each
+    column. Only the cells that `edges` marks count, and the others stay 0."""
     for axis in (-1, -2):
         counts = np.maximum(edges.sum(axis=axis, keepdims=True), 1)
         weights = difference(weights, weights.sum(axis=axis, keepdims=True) / counts) * edges
@@ -136,6 +151,7 @@ def best_match(one: Floats, other: Floats, fit: Mask, test: Mask) -> tuple[Ints,
         left, right = (unit(difference(s, s.mean(axis=-1, keepdims=True))) for s in sides)
         return np.asarray((left * right).sum(axis=-1))
 
-    fitted, tested = correlations(fit), correlations(test)
+    fitted = correlations(fit)
+    tested = correlations(test)
     best = int(np.argmax(fitted >= fitted.max() - _CLOSE))
     return orders[best], float(snapped(tested[best] - tested.mean(), 1.0))

@@ -29,6 +29,8 @@ _FEW = 32
 
 @dataclass(frozen=True)
 class Limits:
+    """A confidence interval."""
+
     lower: float | None
     upper: float | None
     """None where the limit is unbounded, or the interval degenerate."""
@@ -47,12 +49,16 @@ TOO_FEW = Limits(None, None, degenerate=True, too_few=True)
 
 
 class Scheme:
-    """How units are resampled: whole clusters within strata, then perhaps the units of each."""
+    """How units are resampled: whole clusters within strata and then, with 2 `stages`, the units of
+    each drawn cluster. `clusters` and `strata` give each unit's; by default each unit is a cluster,
+    and all are one stratum."""
 
     def __init__(
         self, units: int, clusters: Ints | None = None, strata: Ints | None = None, stages: int = 1
     ) -> None:
-        self.units, self.stages, self.clustered = units, stages, clusters is not None
+        self.units = units
+        self.stages = stages
+        self.clustered = clusters is not None
         self.clusters = np.arange(units) if clusters is None else clusters
         layered = per_group(np.zeros(units, np.int64) if strata is None else strata, self.clusters)
         if layered is None:
@@ -60,28 +66,31 @@ class Scheme:
         self.strata = dense(layered)
         """Of each cluster."""
         self.sizes = np.bincount(self.strata)
+        """The number of clusters in each stratum."""
         self.order = np.argsort(self.strata, kind="stable")
+        """The clusters, stratum by stratum. `spans` holds each stratum's slice of this."""
         ends = np.cumsum(self.sizes).tolist()
         self.spans = [slice(a, b) for a, b in zip([0, *ends], ends, strict=False)]
-        self._members, self._counts = (
-            self.clusters.argsort(kind="stable"),
-            np.bincount(self.clusters),
-        )
+        self._members = self.clusters.argsort(kind="stable")
+        self._counts = np.bincount(self.clusters)
 
     def draws(self, resamples: int, stream: Stream) -> Iterator[list[Codes]]:
-        """For each stratum, [its clusters, draws] places within its span of `order`."""
+        """Draw clusters with replacement. Each batch has for each stratum a [clusters, draws] array
+        of places within that stratum's span of `order`."""
         for count in batches(resamples, self.units if self.stages == 2 else len(self.order)):
             yield [stream.below(size, (size, count)) for size in self.sizes.tolist()]
 
     def inside(self, clusters: Ints, stream: Stream) -> tuple[Ints, Ints]:
-        """The second stage: units drawn within each drawn cluster, and that cluster's place."""
+        """The second stage: resample the units within each of these drawn clusters. Returns the
+        drawn units, and for each the index of its cluster in the flattened `clusters`."""
         sizes = self._counts[clusters.ravel()]
         owner = np.repeat(np.arange(len(sizes)), sizes)
         starts = (np.cumsum(self._counts) - self._counts)[clusters.ravel()]
         return self._members[starts[owner] + stream.below(sizes[owner], owner.shape)], owner
 
     def counts(self, resamples: int, stream: Stream) -> Iterator[Codes]:
-        """[units, draws]: how often each unit is drawn, in integers that can hold twice the sum."""
+        """Batches of [units, draws]: how often each unit is drawn. The integers are narrow for
+        speed, but can hold twice a column's sum."""
         narrow = np.int16 if len(self.order) * self._counts.max() < 1 << 14 else np.int64
         for drawn in self.draws(resamples, stream):
             count = drawn[0].shape[1]
@@ -111,6 +120,8 @@ def _tally(places: Codes) -> Codes:
 def percentile_bootstrap(
     statistic: Statistic, scheme: Scheme, level: float, resamples: int, stream: Stream
 ) -> Limits:
+    """The percentile interval of any statistic. Resamples on which it is undefined are left out,
+    and if most are, the interval is degenerate."""
     if scheme.sizes.min() < 2:
         return TOO_FEW
 
@@ -134,14 +145,16 @@ def mean_bootstrap(
     stream: Stream,
     studentized: bool,
 ) -> Limits:
-    """For the mean of cluster means or, with each cluster's side (0 or 1), the difference of two.
+    """A percentile or studentized bootstrap interval for the mean of the clusters' means or, given
+    each cluster's side (0 or 1), for the difference of two such means. `values` are the units'.
 
     Either is Σ weight × mean over the strata, with variance Σ weight² × variance / size.
     A studentized resample with no variance counts as ±∞.
     """
     if scheme.sizes.min() < 2:
         return TOO_FEW
-    if not (scale := magnitude(finite(values))):
+    scale = magnitude(finite(values))
+    if not scale:
         return DEGENERATE
     weights = scheme.sizes / scheme.sizes.sum()
     if sides is not None:
@@ -152,9 +165,12 @@ def mean_bootstrap(
     means = group_means(centred, scheme.clusters)[scheme.order]
 
     def moments(samples: list[Floats]) -> tuple[Floats, Floats]:
+        """Each draw's distance from the estimate, and its standard error. `samples` holds each
+        stratum's centred cluster means, as [clusters, draws]."""
         shift, variance = np.zeros((2, samples[0].shape[1]))
         for sample, weight in zip(samples, weights, strict=True):
-            size, mean = len(sample), sample.sum(axis=0) / len(sample)
+            size = len(sample)
+            mean = sample.sum(axis=0) / len(sample)
             shift += weight * mean
             if studentized:
                 square = np.einsum("ud,ud->d", sample, sample) / size
@@ -163,6 +179,7 @@ def mean_bootstrap(
         return shift, np.sqrt(variance)
 
     def sample(span: slice, drawn: Codes, stream: Stream) -> Floats:
+        """The centred means of one stratum's drawn clusters."""
         if scheme.stages == 1:
             return means[span].take(drawn, mode="clip")
         units, owner = scheme.inside(scheme.order[span][drawn], stream)
@@ -190,6 +207,7 @@ def mean_bootstrap(
 
 
 def clopper_pearson(hits: int, trials: int, level: float) -> Limits:
+    """The exact binomial interval for `hits` successes in independent trials."""
     from scipy.special import betaincinv
 
     tail = (1 - level) / 2
@@ -200,12 +218,14 @@ def clopper_pearson(hits: int, trials: int, level: float) -> Limits:
 
 
 def _quantiles(values: Floats, level: float) -> tuple[float, float]:
-    """Both tails by linear interpolation; one that touches an infinity is that infinity."""
+    """The limits of the central `level` of the values, by linear interpolation. A limit that
+    touches an infinity is that infinity."""
     ordered = np.sort(values)
 
     def at(share: float) -> float:
         place = share * (len(ordered) - 1)
-        low, high = float(ordered[math.floor(place)]), float(ordered[math.ceil(place)])
+        low = float(ordered[math.floor(place)])
+        high = float(ordered[math.ceil(place)])
         if math.isinf(low) or math.isinf(high):
             return low if math.isinf(low) else high
         return low + (high - low) * (place % 1)
@@ -214,7 +234,8 @@ def _quantiles(values: Floats, level: float) -> tuple[float, float]:
 
 
 def limits_between(lower: float, upper: float, scale: float, undefined: int = 0) -> Limits:
-    """Degenerate where the two are equal but for rounding, at the size `scale`."""
+    """Two numbers as `Limits`. An infinite one is None. The interval is degenerate where they
+    differ only by the rounding of numbers of size `scale`."""
     if upper - lower <= TIE * scale:
         return DEGENERATE
     limits = snapped(np.array([lower, upper]), scale).tolist()  # Rounding must not pass `> 0`.

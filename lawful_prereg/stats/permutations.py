@@ -21,9 +21,12 @@ class Relabellings:
     def __init__(self, labels: Ints, blocks: Ints | None, resamples: int, stream: Stream) -> None:
         blocks = np.zeros_like(labels) if blocks is None else dense(blocks)
         self._order = np.lexsort((labels, blocks))
-        self._labels, self._blocks, self._stream = labels[self._order], blocks[self._order], stream
+        self._labels = labels[self._order]
+        self._blocks = blocks[self._order]
+        self._stream = stream
         self.by_block = np.split(self._labels, np.cumsum(np.bincount(blocks))[:-1])
         cells = np.unique(blocks * (labels.max() + 1) + labels, return_counts=True)[1]
+        # The arrangements number Π (block size)! / Π (count of a label in a block)!.
         log_count = sum(math.lgamma(n + 1) for n in np.bincount(blocks).tolist()) - sum(
             math.lgamma(n + 1) for n in cells.tolist()
         )
@@ -33,14 +36,18 @@ class Relabellings:
 
     def __iter__(self) -> Iterator[Codes]:
         """[draws, units] label codes, a batch at a time."""
-        back = self._order.argsort()
+        unit_order = self._order.argsort()
+        any_order_will_do = len(self.by_block) == 1 and not self.exact  # A uniform shuffle of all.
         for batch in self._enumerated() if self.exact else self._sampled():
-            yield batch if len(self.by_block) == 1 and not self.exact else batch[:, back]
+            yield batch if any_order_will_do else batch[:, unit_order]
 
     def _enumerated(self) -> Iterator[Codes]:
-        tables, done = [_arrangements(block) for block in self.by_block], 0
+        """Every combination of one arrangement from each block, with the units sorted by block."""
+        tables = [_arrangements(block) for block in self.by_block]
+        done = 0
         for count in batches(self.draws, len(self._labels)):
-            rest, parts = np.arange(done, done + count), []
+            rest = np.arange(done, done + count)
+            parts = []
             for table in tables:
                 rest, row = np.divmod(rest, len(table))
                 parts.append(table[row])
@@ -48,35 +55,52 @@ class Relabellings:
             done += count
 
     def _sampled(self) -> Iterator[Codes]:
-        """Sort keys of the form (block, random bits, label) and keep the label."""
+        """Shuffle the labels within blocks, with the units sorted by block.
+
+        Each unit gets an integer key whose bits are, from the top: its block, random bits, and its
+        label. Sorting the keys shuffles each block, and the low bits then give the labels.
+        """
         units = len(self._labels)
-        low, high = int(self._labels.max()).bit_length(), int(self._blocks.max()).bit_length()
-        size = 4 if low + high + units.bit_length() + 12 <= 32 else 8
-        kind, top = np.dtype(f"u{size}").type, 8 * size - high
-        fixed = self._labels.astype(kind) | (self._blocks.astype(kind) << kind(top % (8 * size)))
-        tiled = np.tile(fixed, next(batches(self.draws, units)))
+        label_bits = int(self._labels.max()).bit_length()
+        block_bits = int(self._blocks.max()).bit_length()
+        key_bytes = 4 if label_bits + block_bits + units.bit_length() + 12 <= 32 else 8
+        key_bits = 8 * key_bytes
+        unsigned = np.dtype(f"u{key_bytes}").type
+        block_shift = key_bits - block_bits
+        random_mask = unsigned((1 << block_shift) - (1 << label_bits))
+        label_mask = unsigned((1 << label_bits) - 1)
+        blocks = self._blocks.astype(unsigned) << unsigned(block_shift % key_bits)
+        fixed_bits = np.tile(
+            self._labels.astype(unsigned) | blocks, next(batches(self.draws, units))
+        )
         for count in batches(self.draws, units):
-            keys = self._stream.words((count, units), size)
-            keys &= kind((1 << top) - (1 << low))
+            keys = self._stream.words((count, units), key_bytes)
+            keys &= random_mask
             cells = keys.ravel()  # Short rows would each cost a loop of their own.
-            cells |= tiled[: cells.size]
+            cells |= fixed_bits[: cells.size]
             keys.sort(axis=1)
-            keys &= kind((1 << low) - 1)
-            yield keys.view(f"i{size}")
+            keys &= label_mask
+            yield keys.view(f"i{key_bytes}")
 
 
 def _arrangements(labels: Ints) -> Codes:
-    """Every distinct order of the labels, grown one place at a time."""
+    """Every distinct order of the labels, as [orders, places].
+
+    They are grown as a tree, one place at a time, and then read back from the leaves.
+    """
     kinds, counts = np.unique(labels, return_counts=True)
-    left, levels = counts[None].astype(np.int32), []
+    unused = counts[None].astype(np.int32)  # [prefixes, kinds]: the labels still to be placed.
+    tree = []
     for _ in labels:
-        parent, kind = np.nonzero(left)
-        left = left[parent]
-        left[np.arange(len(kind)), kind] -= 1
-        levels.append((parent, kind))
-    table, row = np.empty((len(labels), len(left)), dtype=np.int32), np.arange(len(left))
-    for place, (parent, kind) in reversed(list(enumerate(levels))):
-        table[place], row = kinds[kind[row]], parent[row]
+        parent, kind = np.nonzero(unused)
+        unused = unused[parent]
+        unused[np.arange(len(kind)), kind] -= 1
+        tree.append((parent, kind))
+    table = np.empty((len(labels), len(unused)), dtype=np.int32)
+    node = np.arange(len(unused))
+    for place, (parent, kind) in reversed(list(enumerate(tree))):
+        table[place] = kinds[kind[node]]
+        node = parent[node]
     return np.ascontiguousarray(table.T)
 
 
@@ -96,38 +120,47 @@ def permutation(
     has one unit and so no variance. That alone still rejects too often where a small group varies
     more than a large one, so with unequal groups p is at least that of Welch's test.
     """
-    first, spread = points[0], None
-    labels, blocks = first.labels, np.zeros_like(first.labels) if blocks is None else blocks
+    first = points[0]
+    cluster_of_unit = None  # Set where whole clusters trade labels.
+    labels = first.labels
+    blocks = np.zeros_like(first.labels) if blocks is None else blocks
     if clusters is not None:
-        whole, whole_blocks = per_group(labels, clusters), per_group(blocks, clusters)
+        whole = per_group(labels, clusters)
+        whole_blocks = per_group(blocks, clusters)
         if whole is None or whole_blocks is None:
             blocks = blocks * (clusters.max() + 1) + clusters
         else:
-            labels, blocks, spread = whole, whole_blocks, clusters
+            labels = whole
+            blocks = whole_blocks
+            cluster_of_unit = clusters
     draws = Relabellings(labels, blocks, resamples, stream)
     pivots = []
     if studentized and isinstance(first, Difference) and np.bincount(labels, minlength=2).min() > 1:
         pivots = [Welch(p, dense(blocks)) for p in points if isinstance(p, Difference)]
-    if spread is None:
+    if cluster_of_unit is None:
         null = [_statistics([*points, *pivots], batch) for batch in draws]
     else:
-        null = [np.stack([p.regrouped(batch[:, spread]) for p in points]) for batch in draws]
+        null = [
+            np.stack([p.regrouped(batch[:, cluster_of_unit]) for p in points]) for batch in draws
+        ]
     of_points, of_pivots = np.split(np.hstack(null), [len(points)])
     mirrored = isinstance(first, Linear) and draws.exact and _mirrored(first, draws.by_block)
     plain = _tested(points, of_points, alternative, draws.exact, mirrored)
     if not pivots:
         return plain
     tested = _tested(pivots, of_pivots, alternative, draws.exact, mirrored)
-    if 2 * labels.sum() != len(labels):
+    if 2 * labels.sum() != len(labels):  # The groups are unequal.
         t, freedom = pivots[tested.best].observed()
         tested = replace(tested, p=max(tested.p, p_from_t(t, freedom, alternative)))
     return replace(tested, null_mean=plain.null_mean)
 
 
 def circular_shift(point: Labelled, alternative: Alternative, reverse: bool) -> Tested:
-    """All rotations of the labels, the null one included, and perhaps of the reversed labels."""
+    """Test a statistic against its values under every rotation of the labels, the observed order
+    included. With `reverse`, the rotations of the reversed labels count too."""
     null = []
-    for labels in (point.labels, point.labels[::-1])[: 1 + reverse]:
+    orders = [point.labels, point.labels[::-1]] if reverse else [point.labels]
+    for labels in orders:
         turns = np.lib.stride_tricks.sliding_window_view(np.tile(labels, 2)[:-1], len(labels))
         for part in rebatched([turns], (1 << 20) // len(labels)):
             null.append(_statistics([point], part))
@@ -135,6 +168,7 @@ def circular_shift(point: Labelled, alternative: Alternative, reverse: bool) -> 
 
 
 def _statistics(points: Sequence[Labelled], labels: Codes) -> Floats:
+    """Each point's statistic under [draws, units] labels, as [points, draws]."""
     return np.stack([point.relabelled(labels) for point in points])
 
 
@@ -145,11 +179,14 @@ def _tested(
     exact: bool,
     mirrored: bool | None,
 ) -> Tested:
+    """The test of the points' observed statistics against a [points, draws] null."""
     observed = _statistics(points, points[0].labels[None])[:, 0]
     scale = max(point.scale for point in points)
     return tail(observed, null, alternative, exact, scale, points[0].centre, mirrored)
 
 
 def _mirrored(point: Linear, by_block: list[Ints]) -> bool:
+    """Whether every arrangement has one with the opposite effect: that is so if each block's sorted
+    labels have scores that are symmetric about the mean score."""
     scores = point.s - point.s[np.concatenate(by_block)].mean()
     return all(np.allclose(scores[block], -scores[block[::-1]], atol=1e-12) for block in by_block)

@@ -20,11 +20,14 @@ from lawful_prereg.stats.tails import Alternative, Tested, p_from_tails
 
 
 def score_interval(statistic: Statistic, dependence: Dependence, level: float) -> Limits:
-    """For a statistic between `statistic.least` and 1."""
+    """An interval for a statistic that lies between `statistic.least` and 1. Each limit allows for
+    one more cluster, at the far end of that range."""
     if dependence.size <= 1:
         return TOO_FEW
     share, variance = _as_share(statistic, dependence)
-    size, tail, width = dependence.size, (1 - level) / 2, 1 - statistic.least
+    size = dependence.size
+    tail = (1 - level) / 2
+    width = 1 - statistic.least
 
     def lower(share: float, variance: float) -> float:
         return statistic.least + width * _lower_limit(share, variance, size, tail)
@@ -83,7 +86,8 @@ def _as_share(statistic: Statistic, dependence: Dependence) -> tuple[float, floa
 
 
 def _beta(share: float, variance: float, size: float) -> tuple[float, float]:
-    """The beta's parameters for `size` clusters with this mean, and one more at 0."""
+    """The parameters (a, b) of the beta distribution that stands for the true share, given `size`
+    clusters with this mean and variance of the mean, and one more cluster at 0."""
     mean = share * size / (size + 1)
     # Clusters in [0, 1] vary no more than 0/1 values do; a noisy estimate can say otherwise.
     squares = min(variance * size * (size - 1), share * (1 - share) * size) + share * mean
@@ -92,6 +96,7 @@ def _beta(share: float, variance: float, size: float) -> tuple[float, float]:
 
 
 def _lower_limit(share: float, variance: float, size: float, tail: float) -> float:
+    """The share below which the true one lies with probability `tail`."""
     from scipy.special import betaincinv
 
     return float(betaincinv(*_beta(share, variance, size), tail)) if share > TIE else 0.0

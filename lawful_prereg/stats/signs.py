@@ -16,8 +16,12 @@ def sign_flip(
     stream: Stream,
     exact_units: int = EXACT_UNITS,
 ) -> Tested:
-    """The mean against all signings of the units. `values` is [points, units]; with several
-    points, a unit's sign is the same at all of them and the maximum is tested."""
+    """Test the mean against its values when the units' signs are flipped in every way.
+
+    `values` is [points, units]. With several points, a unit's sign is the same at all of them and
+    the maximum is tested. One point is counted exactly up to `exact_units` units; otherwise the
+    signings are sampled if there are more than `resamples`.
+    """
     points, units = finite(values).shape
     if points == 1 and units <= exact_units:
         return _meet_in_the_middle(values[0], alternative)
@@ -27,7 +31,7 @@ def sign_flip(
 
 
 def mcnemar(gains: int, losses: int, units: int, alternative: Alternative) -> Tested:
-    """The exact binomial test of the discordant pairs."""
+    """McNemar's exact test. Of `units` pairs of 0/1 outcomes, `gains` rose and `losses` fell."""
     from scipy.special import bdtr
 
     fewer = {"greater": losses, "less": gains, "two_sided": min(gains, losses)}[alternative]
@@ -37,7 +41,7 @@ def mcnemar(gains: int, losses: int, units: int, alternative: Alternative) -> Te
 
 
 def _signed_sums(values: Floats) -> Floats:
-    """The sums along the last axis under all signings."""
+    """For values [..., n], their sums under all signings, as [..., 2**n]."""
     sums = np.zeros((*values.shape[:-1], 1))
     for unit in range(values.shape[-1]):
         step = values[..., unit, None]
@@ -46,8 +50,10 @@ def _signed_sums(values: Floats) -> Floats:
 
 
 def _meet_in_the_middle(values: Floats, alternative: Alternative) -> Tested:
-    """Count 2**n signings by pairing the sorted sums of two halves."""
-    units, sides = len(values), 2 if alternative == "two_sided" else 1
+    """The exact sign-flip test. It counts the 2**n signings that reach the observed sum by pairing
+    the sorted signed sums of two halves of the units, in about 2**(n/2) steps."""
+    units = len(values)
+    sides = 2 if alternative == "two_sided" else 1
     finite(np.abs(values).sum(keepdims=True), "the sum of the values")
     total = float(values.sum())
     reached = {"greater": total, "less": -total, "two_sided": abs(total)}[alternative]
@@ -58,12 +64,17 @@ def _meet_in_the_middle(values: Floats, alternative: Alternative) -> Tested:
 
 
 def _sampled_sums(values: Floats, resamples: int, stream: Stream) -> Floats:
-    """One random byte signs eight units, through a table of their 256 sums."""
+    """For values [points, units], their sums under random signings, as [points, resamples].
+
+    One random byte signs eight units, through a table of their 256 sums.
+    """
     sums = np.zeros((len(values), resamples))
     for first in range(0, values.shape[1], 512):  # So that the tables stay in the cache.
         block = values[:, first : first + 512]
         block = np.pad(block, ((0, 0), (0, -block.shape[1] % 8))).reshape(len(values), -1, 8)
-        tables, groups, done = _signed_sums(block).reshape(len(values), -1), block.shape[1], 0
+        tables = _signed_sums(block).reshape(len(values), -1)
+        groups = block.shape[1]
+        done = 0
         for count in batches(resamples, groups):
             cells = stream.words((groups, count), 1) + 256 * np.arange(groups)[:, None]
             for total, table in zip(sums, tables, strict=True):

@@ -25,6 +25,8 @@ from lawful_prereg.stats.arrays import (
 
 
 class Statistic(ABC):
+    """A statistic of `units` values, which can be recomputed for many resamples at once."""
+
     units: int
     scale = 1.0
     """The size against which rounding errors are judged."""
@@ -35,13 +37,15 @@ class Statistic(ABC):
     """For a statistic that is at most 1, its least value."""
 
     @abstractmethod
-    def weighted(self, counts: Codes) -> Floats: ...
+    def weighted(self, counts: Codes) -> Floats:
+        """The statistic of each resample, from how often it drew each unit: [units, draws]."""
 
     def influence(self) -> Floats:
         """For each unit, the derivative of the estimate by how often that unit counts."""
         raise NotImplementedError
 
     def estimate(self) -> float:
+        """The statistic of the units as they are. Raises Undefined if it has no value."""
         with np.errstate(all="ignore"):
             value = float(snapped(self.weighted(np.ones((self.units, 1), np.int64)), self.scale)[0])
         if not np.isfinite(value):
@@ -55,7 +59,8 @@ class Labelled(Statistic):
     labels: Ints
 
     @abstractmethod
-    def relabelled(self, labels: Codes) -> Floats: ...
+    def relabelled(self, labels: Codes) -> Floats:
+        """The statistic under each rearrangement of the labels, given as [draws, units] codes."""
 
     def regrouped(self, labels: Codes) -> Floats:
         """`relabelled`, for draws that change how many units have each label."""
@@ -63,7 +68,10 @@ class Labelled(Statistic):
 
 
 class Linear(Labelled):
-    """Under relabelling it is `centre` + Σ a(unit) s(label)."""
+    """A statistic that under relabelling is `centre` + Σ a[unit] × s[the unit's label].
+
+    `a` holds the units' scores, which sum to 0, and `s` each label's coefficient.
+    """
 
     a: Floats
     s: Floats
@@ -79,11 +87,13 @@ class Linear(Labelled):
 
 
 def _total(values: Floats, counts: Codes) -> Floats:
+    """Each draw's sum of the values, weighted by [units, draws] counts."""
     return np.asarray(np.einsum("u,ud->d", values, counts.astype(np.float64)))
 
 
 def _running(counts: Codes) -> Codes:
-    """Row i is the sum of the rows before i."""
+    """Cumulative sums of [units, draws] counts, as [units + 1, draws]: row i sums those before
+    i."""
     sums = np.zeros((len(counts) + 1, counts.shape[1]), dtype=counts.dtype)
     if counts.shape[1] > 1000:  # Long rows add faster one at a time.
         for before, row, after in zip(sums, counts, sums[1:], strict=False):
@@ -96,7 +106,8 @@ def _running(counts: Codes) -> Codes:
 
 
 class _Ranks:
-    """How many drawn units of one set lie below each unit of another, ties counting a half."""
+    """For each unit in `of`, how many drawn units in `among` have a lower code, ties counting a
+    half. Both are lists of units' indices."""
 
     def __init__(self, codes: Ints, among: Ints, of: Ints) -> None:
         self._order = among[np.argsort(codes[among], kind="stable")]
@@ -105,7 +116,7 @@ class _Ranks:
         self._up_to = np.searchsorted(ordered, codes[of], "right")
 
     def doubled(self, counts: Codes) -> tuple[Codes, Codes]:
-        """Twice that number, and the size of the drawn set."""
+        """Twice those ranks, as [of, draws] integers, and each draw's count of units in `among`."""
         running = _running(counts[self._order])
         ranks = running[self._below]
         ranks += running[self._up_to]
@@ -113,6 +124,7 @@ class _Ranks:
 
 
 def _centred_ranks(codes: Ints) -> Floats:
+    """For each code, the mean rank of its units less the mean of all ranks."""
     sizes = np.bincount(codes)
     return np.asarray(np.cumsum(sizes) - sizes / 2 - len(codes) / 2)
 
@@ -124,8 +136,12 @@ def _sum_below(codes: Ints, weights: Floats) -> Floats:
 
 
 class Mean(Statistic):
+    """The mean of the values."""
+
     def __init__(self, values: Floats) -> None:
-        self.values, self.units, self.scale = finite(values), len(values), magnitude(values)
+        self.values = finite(values)
+        self.units = len(values)
+        self.scale = magnitude(values)
 
     def weighted(self, counts: Codes) -> Floats:
         return np.asarray(_total(self.values, counts) / counts.sum(axis=0))
@@ -138,11 +154,13 @@ class Ratio(Statistic):
     """The mean of the values over the mean of the denominators."""
 
     def __init__(self, values: Floats, denominators: Floats) -> None:
-        self._values, self._denominators = finite(values), finite(denominators)
+        self._values = finite(values)
+        self._denominators = finite(denominators)
         mean = float(denominators.mean())
         if abs(mean) <= TIE * magnitude(denominators):
             raise Undefined("the ratio is undefined: the mean of its denominator is 0")
-        self.units, self.scale = len(values), magnitude(values) / abs(mean)
+        self.units = len(values)
+        self.scale = magnitude(values) / abs(mean)
         self.denominator_shares = denominators / (mean * self.units)
 
     def weighted(self, counts: Codes) -> Floats:
@@ -154,10 +172,13 @@ class Ratio(Statistic):
 
 
 class Median(Statistic):
+    """The median of the values."""
+
     def __init__(self, values: Floats) -> None:
         self._order = np.argsort(finite(values), kind="stable")
         self.values = values
-        self._sorted, self.units = values[self._order], len(values)
+        self._sorted = values[self._order]
+        self.units = len(values)
         self.scale = float(np.median(np.abs(values)))
 
     def weighted(self, counts: Codes) -> Floats:
@@ -173,8 +194,11 @@ class Difference(Linear):
     """The mean of the units labelled 1 less the mean of those labelled 0."""
 
     def __init__(self, values: Floats, labels: Ints) -> None:
-        self.values, self.labels, self.units = finite(values), labels, len(values)
-        self.scale, self.a = magnitude(values), values - values.mean()
+        self.values = finite(values)
+        self.labels = labels
+        self.units = len(values)
+        self.scale = magnitude(values)
+        self.a = values - values.mean()
         self.s = np.array([-1, 1]) / np.maximum(np.bincount(labels, minlength=2), 1)
 
     def weighted(self, counts: Codes) -> Floats:
@@ -198,9 +222,12 @@ class Welch(Linear):
     """
 
     def __init__(self, difference: Difference, blocks: Ints) -> None:
-        self.labels, self.units, self.s = difference.labels, difference.units, difference.s
+        self.labels = difference.labels
+        self.units = difference.units
+        self.s = difference.s
         spread = magnitude(difference.a) or 1.0
-        self.a, self.scale = difference.a / spread, max(difference.scale / spread, 1.0)
+        self.a = difference.a / spread
+        self.scale = max(difference.scale / spread, 1.0)
         residuals = self.a - group_means(self.a, blocks)[blocks]
         self._powers = np.stack([residuals, residuals**2])
         self._sizes = np.bincount(self.labels)
@@ -233,14 +260,19 @@ class Auc(Linear):
     centre = 0.5
 
     def __init__(self, values: Floats, labels: Ints) -> None:
-        codes, self.labels, self.units = tie_codes(finite(values)), labels, len(values)
-        low, self._high = np.flatnonzero(labels == 0), np.flatnonzero(labels == 1)
-        self._codes, self._ranks = codes, _Ranks(codes, among=low, of=self._high)
+        codes = tie_codes(finite(values))
+        self.labels = labels
+        self.units = len(values)
+        low = np.flatnonzero(labels == 0)
+        self._high = np.flatnonzero(labels == 1)
+        self._codes = codes
+        self._ranks = _Ranks(codes, among=low, of=self._high)
         self.a = _centred_ranks(codes)[codes]
         self.s = np.array([0, 1]) / max(len(low) * len(self._high), 1)
 
     def weighted(self, counts: Codes) -> Floats:
-        (wins, lows), highs = self._ranks.doubled(counts), counts[self._high]
+        wins, lows = self._ranks.doubled(counts)
+        highs = counts[self._high]
         wide: type[np.signedinteger] = np.int32 if counts.itemsize == 2 else np.int64
         pairs = lows.astype(wide) * highs.sum(axis=0, dtype=highs.dtype)
         return np.asarray((wins.astype(wide) * highs).sum(axis=0, dtype=wide) / (2 * pairs))
@@ -260,13 +292,19 @@ class Auc(Linear):
 
 
 class Spearman(Linear):
+    """Spearman's rank correlation of the values with `other`, whose ranks are the labels."""
+
     least = -1.0
 
     def __init__(self, values: Floats, other: Floats) -> None:
-        codes, self.labels = tie_codes(finite(values)), tie_codes(finite(other))
-        self._codes, self.units, everyone = codes, len(values), np.arange(len(values))
+        codes = tie_codes(finite(values))
+        self.labels = tie_codes(finite(other))
+        self._codes = codes
+        self.units = len(values)
+        everyone = np.arange(len(values))
         self._ranks = [_Ranks(c, everyone, everyone) for c in (codes, self.labels)]
-        self.a, self.s = _centred_ranks(codes)[codes], _centred_ranks(self.labels)
+        self.a = _centred_ranks(codes)[codes]
+        self.s = _centred_ranks(self.labels)
         self.a /= np.sqrt((self.a**2).sum() * (self.s[self.labels] ** 2).sum()) or 1
 
     def weighted(self, counts: Codes) -> Floats:
@@ -277,7 +315,8 @@ class Spearman(Linear):
     def influence(self) -> Floats:
         """A unit adds its own product of ranks, and raises the ranks of the units above it."""
         x, y = (_centred_ranks(codes)[codes] for codes in (self._codes, self.labels))
-        xx, yy = (x * x).sum(), (y * y).sum()
+        xx = (x * x).sum()
+        yy = (y * y).sum()
         of_xy = x * y - _sum_below(self._codes, y) - _sum_below(self.labels, x)
         of_xx = x * x - 2 * _sum_below(self._codes, x)
         of_yy = y * y - 2 * _sum_below(self.labels, y)
@@ -294,10 +333,14 @@ class Spearman(Linear):
 
 
 class Accuracy(Labelled):
+    """The share of units whose predicted class code is the true one."""
+
     centre = None
 
     def __init__(self, predicted: Ints, truth: Ints) -> None:
-        self.predicted, self.labels, self.units = predicted, truth, len(truth)
+        self.predicted = predicted
+        self.labels = truth
+        self.units = len(truth)
 
     def weighted(self, counts: Codes) -> Floats:
         return np.asarray(counts[self.predicted == self.labels].sum(axis=0) / counts.sum(axis=0))
@@ -313,12 +356,14 @@ class MacroF1(Accuracy):
     """The mean F1 of the classes that are true or predicted for any unit; undefined counts as 0."""
 
     def _mean(self, tallies: list[tuple[Ints, Ints]]) -> Floats:
+        """The mean F1, from each class's (hits, times predicted + times true) in each draw."""
         return np.asarray(np.mean([2 * hits / np.maximum(n, 1) for hits, n in tallies], axis=0))
 
     def weighted(self, counts: Codes) -> Floats:
         tallies = []
         for kind in np.union1d(self.predicted, self.labels):
-            said, true = self.predicted == kind, self.labels == kind
+            said = self.predicted == kind
+            true = self.labels == kind
             tallies.append((counts[said & true].sum(0), counts[said].sum(0) + counts[true].sum(0)))
         return self._mean(tallies)
 
@@ -326,18 +371,22 @@ class MacroF1(Accuracy):
         said, true = dense(np.concatenate([self.predicted, self.labels])).reshape(2, -1)
         sizes = np.bincount(np.concatenate([said, true]))
         f1 = 2 * np.bincount(true, said == true, len(sizes)) / sizes
-        gain, loss = 2 * (said == true) / sizes[true], f1 / sizes
+        gain = 2 * (said == true) / sizes[true]
+        loss = f1 / sizes
         return np.asarray((gain - loss[said] - loss[true]) / len(sizes))
 
     def relabelled(self, labels: Codes) -> Floats:
         tallies = []
         for kind in np.union1d(self.predicted, self.labels):
-            said, true = self.predicted == kind, labels == kind
+            said = self.predicted == kind
+            true = labels == kind
             tallies.append((true[:, said].sum(axis=1), said.sum() + true.sum(axis=1)))
         return self._mean(tallies)
 
 
 class FleissKappa(Statistic):
+    """Fleiss' kappa: how far raters agree beyond chance, as a share of the most possible."""
+
     least = -1.0
 
     def __init__(self, votes: Ints) -> None:
@@ -345,7 +394,8 @@ class FleissKappa(Statistic):
         raters = votes.sum(axis=1)
         if raters.min() < 2 or raters.min() != raters.max():
             raise Undefined("Fleiss' kappa needs the same number of raters, 2 or more, per unit")
-        self.units, self._shares = len(votes), votes / raters[0]
+        self.units = len(votes)
+        self._shares = votes / raters[0]
         self._agreement = Mean((votes * (votes - 1)).sum(axis=1) / (raters * (raters - 1)))
 
     def weighted(self, counts: Codes) -> Floats:

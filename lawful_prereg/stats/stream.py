@@ -18,14 +18,21 @@ T = TypeVar("T")
 
 
 class Stream:
+    """A random generator that is seeded by a name, and gives the same draws on every machine."""
+
     def __init__(self, *name: str | int) -> None:
         """The stream that belongs to a name, such as (study seed, endpoint, purpose)."""
         digest = hashlib.sha256(json.dumps(name).encode()).digest()
-        self._name, self._bits = name, np.random.PCG64(int.from_bytes(digest, "big"))
+        self._name = name
+        self._bits = np.random.PCG64(int.from_bytes(digest, "big"))
 
     def in_lanes(self, draws: int, size: int, work: Callable[[int, "Stream"], list[T]]) -> list[T]:
-        """Share out `work(draws, stream)` over threads. The lanes and their streams follow from
-        the size of the job alone, so the result is the same on any number of cores."""
+        """Share `draws` draws of `size` numbers each among lanes that run on threads, and join the
+        lists that `work(draws, stream)` gives for each lane.
+
+        The lanes and their streams follow from the size of the job alone, so the result is the same
+        on any number of cores.
+        """
         lanes = min(max(draws * size >> 21, 1), 8)
         shares = [(draws + lane) // lanes for lane in range(lanes)]
         streams = [Stream(*self._name, lane) for lane in range(lanes)]
@@ -37,7 +44,7 @@ class Stream:
     def words(self, shape: tuple[int, ...], size: int) -> NDArray[np.unsignedinteger]:
         """Uniform unsigned integers of `size` bytes."""
         count = math.prod(shape)
-        raw = self._bits.random_raw(-(-count * size // 8)).astype("<u8", copy=False)
+        raw = self._bits.random_raw((count * size + 7) // 8).astype("<u8", copy=False)
         return raw.view(f"<u{size}")[:count].reshape(shape)
 
     def below(self, limit: int | Ints, shape: tuple[int, ...]) -> Codes:
@@ -50,15 +57,16 @@ class Stream:
         scaled *= limit
         scaled >>= 16
         words *= limit  # What is left is the low half.
-        if len(rejected := (words < (1 << 16) % limit).nonzero()[0]):
+        rejected = (words < (1 << 16) % limit).nonzero()[0]
+        if len(rejected):
             scaled[rejected] = self.below(np.array(limit), rejected.shape)
         return scaled.reshape(shape)
 
     def uniform(self, count: int) -> Floats:
-        """In the open interval (0, 1)."""
+        """Uniform draws from the open interval (0, 1)."""
         return ((self.words((count,), 8) >> 12).astype(np.float64) + 0.5) * 2.0**-52
 
     def normal(self, count: int) -> Floats:
-        """By the Box-Muller transform."""
+        """Standard normal draws, by the Box-Muller transform."""
         radius, turn = self.uniform(2 * count).reshape(2, count)
         return np.asarray(np.sqrt(-2 * np.log(radius)) * np.cos(2 * np.pi * turn))

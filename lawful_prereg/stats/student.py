@@ -21,7 +21,8 @@ def t_interval(statistic: Statistic, dependence: Dependence, level: float) -> Li
 
     if dependence.size <= 1:
         return TOO_FEW
-    estimate, scale = statistic.estimate(), statistic.scale
+    estimate = statistic.estimate()
+    scale = statistic.scale
     if not scale:
         return DEGENERATE
     influence = statistic.influence() / scale
@@ -36,7 +37,8 @@ def t_interval(statistic: Statistic, dependence: Dependence, level: float) -> Li
             for sign in (1, -1)
         )
         covariance = (above - below) / 4
-    if (curvature := 1 - t_squared * growth) <= 0 or variance <= TIE**2:
+    curvature = 1 - t_squared * growth
+    if curvature <= 0 or variance <= TIE**2:
         return DEGENERATE
     shift = -t_squared * covariance / curvature
     radius = math.sqrt(shift**2 + t_squared * variance / curvature)
@@ -51,7 +53,8 @@ def t_test(
     if dependence.size <= 1:
         return Tested(1.0, null, False, None, smallest=1.0)
     scale = statistic.scale or 1.0
-    distance, influence = (statistic.estimate() - null) / scale, statistic.influence() / scale
+    distance = (statistic.estimate() - null) / scale
+    influence = statistic.influence() / scale
     if isinstance(statistic, Ratio):
         influence = influence + distance * statistic.denominator_shares
     variance, freedom = dependence.variance(influence)

@@ -13,6 +13,8 @@ Alternative = Literal["greater", "less", "two_sided"]
 
 @dataclass(frozen=True)
 class Tested:
+    """The result of a test."""
+
     p: float
     null_mean: float
     exact: bool
@@ -25,9 +27,10 @@ class Tested:
 
     @property
     def monte_carlo_error(self) -> float:
-        return (
-            0.0 if self.exact or not self.draws else math.sqrt(self.p * (1 - self.p) / self.draws)
-        )
+        """The standard error of p that comes from sampling the null; 0 if it was not sampled."""
+        if self.exact or not self.draws:
+            return 0.0
+        return math.sqrt(self.p * (1 - self.p) / self.draws)
 
 
 def p_from_tails(greater: float, less: float, alternative: Alternative) -> float:
@@ -37,7 +40,7 @@ def p_from_tails(greater: float, less: float, alternative: Alternative) -> float
 
 
 def p_from_t(t: float, freedom: float, alternative: Alternative) -> float:
-    """By Student's distribution."""
+    """The p-value of t under Student's distribution with `freedom` degrees of freedom."""
     from scipy.special import stdtr
 
     return p_from_tails(float(stdtr(freedom, -t)), float(stdtr(freedom, t)), alternative)
@@ -52,11 +55,15 @@ def tail(
     centre: float | None = 0.0,
     mirrored: bool | None = False,
 ) -> Tested:
-    """Test the most extreme of the observed points against each draw's most extreme.
+    """The p-value of the most extreme observed point, against each draw's most extreme point.
 
-    `null` is [points, draws]. The tail is inclusive. An enumerated null holds the observed
-    assignment and gives b / N; a sampled one gives (b + 1) / (B + 1). `mirrored` says that every
-    assignment has one with the opposite effect; with None, the symmetries are read off the null.
+    `observed` is [points] and `null` is [points, draws]. With b draws at least as extreme, an
+    `exact` null of N, which holds the observed assignment, gives b / N; a sampled one of B gives (b
+    + 1) / (B + 1). Differences that are negligible beside `scale` are ties. A two-sided test
+    measures distances from `centre`, or if that is None from the null's mean.
+
+    `mirrored` bears only on the smallest attainable p. It says that every assignment has one with
+    the opposite effect; with None, such symmetries are read off the null.
     """
     finite(observed, "the statistic")
     finite(null, "the statistic of a draw from the null")
@@ -70,7 +77,8 @@ def tail(
             return np.asarray(np.abs(values - middle[:, None]))
         return values if alternative == "greater" else -values
 
-    reached, scores = extremity(observed[:, None])[:, 0], extremity(null)
+    reached = extremity(observed[:, None])[:, 0]
+    scores = extremity(null)
     best = int(np.argmax(reached >= reached.max() - TIE * scale))
     if len(null) > 1:
         null = np.take_along_axis(null, scores.argmax(axis=0)[None], axis=0)
@@ -86,6 +94,7 @@ def tail(
 
 
 def _always_tied(scores: Floats, scale: float) -> int:
-    """A symmetry of the design makes assignments tie in sets of one size, whatever the data."""
+    """The greatest common divisor of the sizes of the sets of tied scores. A symmetry of the design
+    makes assignments tie in sets of that size whatever the data, which bounds p from below."""
     ends = np.flatnonzero(np.diff(np.sort(scores), append=np.inf) > TIE * scale) + 1
     return int(np.gcd.reduce(ends))

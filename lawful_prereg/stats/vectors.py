@@ -1,6 +1,6 @@
 """Rows of a matrix as vectors."""
 
-from typing import Any
+from typing import Any, Literal, assert_never
 
 import numpy as np
 
@@ -12,26 +12,29 @@ _MANY_CLASSES = 16
 
 
 def unit(vectors: Floats) -> Floats:
+    """Scale vectors, along the last axis, to length 1. A zero vector stays."""
     lengths = np.sqrt((vectors * vectors).sum(axis=-1, keepdims=True))
     return np.asarray(vectors / np.maximum(lengths, SHORTEST))
 
 
 def members(groups: Ints) -> list[Ints]:
-    """Each group's rows, in order."""
+    """Each group's row numbers in order, given each row's group."""
     return np.split(np.argsort(groups, kind="stable"), np.cumsum(np.bincount(groups))[:-1])
 
 
 def mean_vectors(vectors: Floats, groups: Ints) -> Floats:
+    """Each group's mean, as [groups, width], of vectors [rows, width]."""
     return np.stack([vectors[rows].mean(axis=0) for rows in members(groups)])
 
 
 def one_hot(labels: Ints, classes: int) -> Floats:
-    """[classes, labellings, rows] for labels [labellings, rows]."""
+    """Labels [labellings, rows] as zeros and ones, [classes, labellings, rows]."""
     return np.asarray(labels == np.arange(classes)[:, None, None], dtype=np.float64)
 
 
 def class_cells(labels: Ints) -> Ints:
-    """Each label's place in a flattened [classes, labellings]."""
+    """For labels [labellings, rows], each one's index in a flattened [classes, labellings]
+    array."""
     return np.ravel(labels * len(labels) + np.arange(len(labels))[:, None])
 
 
@@ -55,24 +58,31 @@ def class_sums(labels: Ints, classes: int, vectors: Floats) -> Floats:
 
 
 def difference(left: Floats, right: Floats) -> Floats:
-    """Exactly zero where the two differ by rounding, which normalising would magnify."""
+    """left − right, but exactly 0 where they differ only by rounding, which normalising would
+    magnify."""
     return snapped(left - right, np.abs(left))
 
 
-def pairwise(measure: str, vectors: Floats) -> Floats:
-    """[rows, rows]. `jaccard` compares the sets of coordinates that are not zero."""
-    if measure == "distance":
-        return np.stack([np.linalg.norm(vectors - vector, axis=1) for vector in vectors])
-    if measure == "cosine":
-        units = unit(vectors)
-        return snapped(units @ units.T, 1.0)
-    present = (vectors != 0).astype(np.float64)
-    shared, sizes = present @ present.T, present.sum(axis=1)
-    return np.asarray(shared / np.maximum(sizes[:, None] + sizes - shared, 1))
+def pairwise(measure: Literal["cosine", "jaccard", "distance"], vectors: Floats) -> Floats:
+    """A measure between every two of [rows, width] vectors, as [rows, rows]. `distance` is
+    Euclidean, and `jaccard` compares the sets of coordinates that are not zero."""
+    match measure:
+        case "distance":
+            return np.stack([np.linalg.norm(vectors - vector, axis=1) for vector in vectors])
+        case "cosine":
+            units = unit(vectors)
+            return snapped(units @ units.T, 1.0)
+        case "jaccard":
+            present = (vectors != 0).astype(np.float64)
+            shared = present @ present.T
+            sizes = present.sum(axis=1)
+            return np.asarray(shared / np.maximum(sizes[:, None] + sizes - shared, 1))
+    assert_never(measure)
 
 
 def principal_components(vectors: Floats, count: int) -> Floats:
-    """Unwhitened scores, signed so that each component's largest loading is positive."""
+    """The vectors' scores on their first principal components, as [rows, count]. They are not
+    whitened, and are signed so that each component's largest loading is positive."""
     left, values, right = np.linalg.svd(vectors - vectors.mean(axis=0), full_matrices=False)
     largest = np.abs(right).round(9).argmax(axis=1)
     signs = np.sign(right[np.arange(len(right)), largest])

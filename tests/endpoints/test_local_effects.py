@@ -1,4 +1,4 @@
-"""A null that remembers its sites' effects, against one that redoes the steps in every draw."""
+"""A null that remembers its cells' effects, against one that redoes the steps in every draw."""
 
 import numpy as np
 import pytest

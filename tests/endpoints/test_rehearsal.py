@@ -124,7 +124,6 @@ def test_repeats_are_not_units(workspace, repeat):
 
 
 def test_paraphrases_are_not_units(workspace):
-    """Pitfall 30."""
     design = table(labels={"u": lambda u: {"family": u // 5}}, u=30)
     wrong = endpoint(test=GREATER)
     assert_waivable(
@@ -142,7 +141,6 @@ def steered(unit):
 
 
 def test_a_direction_must_be_ranked_among_controls(workspace, model):
-    """Pitfall 29."""
 
     def write(*more, **protocol):
         return steering_study(workspace, model, endpoints=[steered("object"), *more], **protocol)
@@ -156,7 +154,6 @@ def test_a_direction_must_be_ranked_among_controls(workspace, model):
 
 
 def test_a_templates_prompts_are_not_units(workspace, model):
-    """Pitfall 30."""
     study = steering_study(workspace, model, endpoints=[steered("prompt"), RANKED])
     assert "[dependent_units]" in refusal(workspace, study)
 

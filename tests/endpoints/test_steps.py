@@ -103,7 +103,7 @@ def test_a_pair_is_unordered_and_never_confuses_two_pairs(workspace):
 
 
 def test_rounding_is_no_effect_in_any_step(workspace):
-    """Pitfall 19: 0.1 + 0.2 exceeds 0.3 in every unit, and a sign-flip would call that certain."""
+    """0.1 + 0.2 exceeds 0.3 in every unit, and a sign-flip would call that certain."""
     cases = {
         "contrast": [contrast("dose", "u", 4, -4)],
         "slope": [step("slope", "u", column="dose")],
@@ -124,7 +124,6 @@ def test_rounding_is_no_effect_in_any_step(workspace):
 
 
 def test_what_the_data_leaves_undefined_is_void_with_its_cause(workspace):
-    """Pitfall 18."""
     cases = {
         "finite": [arithmetic("divide", left="z", right="value"), MEAN],
         "MAD": [calibrated(""), MEAN],

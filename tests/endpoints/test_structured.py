@@ -38,7 +38,7 @@ def test_all_46656_relabellings_of_cross_mechanism_donors(workspace):
 
 
 def test_both_ends_of_an_edge_follow_one_relabelling(workspace):
-    """Pitfall 23: among the other three cases of a group, one shares the label, not half."""
+    """Among the other three cases of a group, one shares the label, not half."""
     y = np.random.default_rng(1).random((12, 12))
     edges = endpoint(
         step(

@@ -128,14 +128,12 @@ def test_roles_and_rules_decide_the_verdict(workspace, roles, verdict, rules):
 
 
 def test_constant_data_never_passes_an_interval_rule(workspace):
-    """Pitfall 22."""
     rule = endpoint(interval={}, pass_if={"lower": {"gt": 0}})
     found = analyse(workspace, table(u=8), [rule], y=np.full(8, 0.7))["endpoints"]["e"]
     assert (found["verdict"], found["degenerate"], found["lower"]) == ("fail", True, None)
 
 
 def test_the_default_interval_suits_the_statistic(workspace):
-    """Pitfall 21."""
     design = table({"y": "boolean"}, {"u": lambda u: {"side": u % 2, "site": u % 9}}, u=36)
     share = {"statistic": {"method": "share"}}
     cases = [

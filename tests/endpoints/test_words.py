@@ -158,7 +158,7 @@ def consensus():
     return {n: {p: consensus_of(p, n) for p in PROMPTS} for n in ("direct", "jacobian")}
 
 
-def test_candidates(results):
+def test_candidates_match_a_plain_count_of_top_tokens(results):
     expected = {k: heaviest(candidates_of(*k)) for k in itertools.product(PROMPTS, LENSES)}
     same_lists(listed(results["candidates"], "prompt", "lens"), expected)
 
@@ -181,7 +181,7 @@ def test_the_baseline_is_the_prompts_own_words(results):
     assert words.startswith("0-dnebx 1, copper 1, dnebx 1, heated 1, sample 1, the 1, was 1, work")
 
 
-def test_family_ranking(results, consensus):
+def test_a_family_ranks_its_pooled_words(results, consensus):
     expected = {}
     for (name, by_prompt), family in itertools.product(consensus.items(), FAMILIES):
         own = [by_prompt[f"{family}-{fold}"] for fold in FOLDS]
@@ -259,7 +259,7 @@ def test_the_manuals_rating_shows_each_familys_words(workspace, tmp_path):
     assert firsts >= {"elastic (3)", "liquid (3)", "oxide (3)"}
 
 
-def test_streams(workspace):
+def test_streams_keep_the_words_of_most_area(workspace):
     rng, depths = random.Random(2), {0: 0.0, 1: 10.0, 2: 50.0, 3: 60.0}
     cells = list(itertools.product(PROMPTS, (0, 1), depths))
     tops = {cell: rng.sample(NOISE, 12) for cell in cells}
@@ -312,7 +312,7 @@ def test_streams(workspace):
         same_lists(listed(results[name], "layer", "prompt"), expected)
 
 
-def test_terms_found(workspace):
+def test_terms_found_counts_the_tracked_words(workspace):
     rows = [{"prompt": p, "term": t} for p in PROMPTS for t in (PLANTED[p[:-2]], "glass")]
     terms = {"id": "terms", "kind": "table", "rows": rows}
     terms["columns"] = {"prompt": "string", "term": "string", "y": "number"}

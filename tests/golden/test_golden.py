@@ -1,4 +1,4 @@
-"""Pitfall 24: a frozen study keeps its numbers, whatever the order of things or the threads."""
+"""A frozen study keeps its numbers, whatever the order of things or the threads."""
 
 import os
 import random

@@ -96,7 +96,6 @@ def test_clopper_pearson_agrees_with_scipy(hits, trials):
 
 
 def test_six_units_need_the_studentized_interval():
-    """Pitfall 21."""
     studies = np.random.default_rng(5).normal(size=(1000, 6))
 
     def coverage(studentized):
@@ -108,7 +107,7 @@ def test_six_units_need_the_studentized_interval():
 
 
 def test_constant_resamples_leave_a_limit_unbounded():
-    """Pitfall 21: a third of these resamples are all ones."""
+    """A third of these resamples are all ones."""
     found = of_means(np.array([1.0, 1, 1, 1, 1, 0]))
     assert (found.lower, found.degenerate) == (None, False)
     assert found.upper > 5 / 6
@@ -116,7 +115,6 @@ def test_constant_resamples_leave_a_limit_unbounded():
 
 @pytest.mark.parametrize("values", [[0.0] * 6, [0.1] * 6, [0.3, 0.1 + 0.2] * 3])
 def test_constant_data_is_degenerate(values):
-    """Pitfall 22."""
     x = np.array(values)
     for found in (of_means(x), of_means(x, studentized=False), of_any(Median(x), Scheme(6))):
         assert (found.lower, found.upper, found.degenerate) == (None, None, True)

@@ -135,7 +135,6 @@ def test_mcnemar_is_the_binomial_test(gains, losses, alternative):
 
 
 def test_nan_never_becomes_a_p_value():
-    """Pitfall 18."""
     with pytest.raises(Undefined):
         flip([1, np.nan, 2])
     for observed, null in (([np.nan], [[0.0, 1]]), ([2.0], [[np.nan, 1]])):
@@ -146,7 +145,6 @@ def test_nan_never_becomes_a_p_value():
 @sided
 @pytest.mark.parametrize("scale", [1e-15, 1e15])
 def test_ties_hold_at_any_scale(scale, alternative):
-    """Pitfall 19."""
 
     def p(x, sides=SIDES):
         return permutation([Difference(x, sides)], alternative, 999, Stream(0)).p
@@ -157,7 +155,6 @@ def test_ties_hold_at_any_scale(scale, alternative):
 
 
 def test_only_a_sampled_null_adds_one():
-    """Pitfall 20."""
     x = np.arange(1.0, 61)
     assert (flip(x).p, flip(x[:10]).p) == (1 / 1000, 1 / 1024)
     for units, p in ((60, 1 / 1000), (6, 1 / 20)):
@@ -167,7 +164,6 @@ def test_only_a_sampled_null_adds_one():
 
 
 def test_the_null_mean_is_reported_and_centres_a_two_sided_accuracy():
-    """Pitfall 23."""
     labels = np.array([0, 0, 1, 1, 1, 1])
     found = permutation([Accuracy(labels, labels)], "two_sided", 999, Stream(0))
     assert (found.null_mean, found.p) == pytest.approx((5 / 9, 1 / 15))

@@ -54,7 +54,6 @@ def test_a_relabelled_statistic_is_the_oracle_on_the_moved_labels(name):
 
 
 def test_values_that_differ_by_rounding_tie():
-    """Pitfall 19."""
     assert ours.Auc(np.array([0.1 + 0.2, 0.3]), np.array([1, 0])).estimate() == 0.5
     assert ours.Mean(np.array([0.1, 0.2, -0.3])).estimate() == 0
     assert ours.Median(np.array([1e-3, 2e-3, 1e15])).estimate() == 2e-3
@@ -63,7 +62,6 @@ def test_values_that_differ_by_rounding_tie():
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 @pytest.mark.parametrize("name", ["mean", "median", "difference", "auc", "spearman"])
 def test_a_value_that_is_not_finite_is_an_error(name, bad):
-    """Pitfall 18."""
     kind, _, values, *rest = CASES[name]
     with pytest.raises(Undefined, match="finite"):
         kind(np.append(values[1:], bad), *rest)

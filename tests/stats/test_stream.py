@@ -1,4 +1,4 @@
-"""Pitfall 24. A failure of a pinned value means that frozen studies would change."""
+"""A failure of a pinned value means that frozen studies would change."""
 
 import hashlib
 

@@ -22,8 +22,10 @@ MOST_SPLIT = 20
 """The most nodes of a graph for which every halving is tried."""
 MOST_MATCHED = 7
 """The most items of a graph for which every match is tried."""
-_FIT, _TEST = 1, 2
-"""Marks of the edges on which a match is fitted, and of those on which it is judged."""
+_FIT = 1
+"""The mark of an edge on which a match is fitted."""
+_TEST = 2
+"""The mark of an edge on which a match is judged."""
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,8 @@ _STEM = 5
 @implements("drop_words")
 def drop_words(sheet: Sheet, step: steps.DropWords, context: Context) -> Sheet:
     """Remove from each list the step's words, and those in its row's text columns."""
-    listed, kept = {word.lower() for word in step.words}, []
+    listed = {word.lower() for word in step.words}
+    kept = []
     columns = [lists.texts_of(sheet, name) for name in step.columns]
     for row, words in enumerate(lists.lists_of(sheet)):
         barred = listed.union(*(lists.words_in(column[row]) for column in columns))
@@ -120,7 +121,8 @@ def terms_found(sheet: Sheet, step: steps.TermsFound, context: Context) -> Sheet
     if step.measurement not in tracking:
         known = hint(step.measurement, tracking)
         raise InvalidInput(f"measurement: {show(step.measurement)} has no terms; {known}")
-    table, terms = context.tables[step.measurement], defaultdict(set)
+    table = context.tables[step.measurement]
+    terms = defaultdict(set)
     theirs = Sheet(PlannedRows(table).frame(), frozenset(table.planned))
 
     def keys(side: Sheet) -> list[tuple[object, ...]]:

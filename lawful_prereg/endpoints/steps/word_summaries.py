@@ -22,7 +22,8 @@ _WEIGHTS_AT_ONCE = 1 << 18
 def _matrix(found: list[Words]) -> tuple[list[str], Floats]:
     """The words in alphabetical order, and their weights as [lists, words]."""
     words = sorted({entry.word for entries in found for entry in entries})
-    places, weights = {word: i for i, word in enumerate(words)}, np.zeros((len(found), len(words)))
+    places = {word: i for i, word in enumerate(words)}
+    weights = np.zeros((len(found), len(words)))
     for row, entries in enumerate(found):
         weights[row, [places[entry.word] for entry in entries]] = [e.weight for e in entries]
     return words, weights
@@ -103,7 +104,8 @@ def _excess(weights: Floats, labels: Ints, draws: Relabellings) -> tuple[Ints, F
 def streams(sheet: Sheet, step: steps.Streams, context: Context) -> Sheet:
     """In each group, find the words whose weight has the largest area along `step.column`. Every
     row then lists those words, in the order of their first appearance, with its own weights."""
-    found, depths = lists.lists_of(sheet), sheet.numbers(sheet.key(step.column))
+    found = lists.lists_of(sheet)
+    depths = sheet.numbers(sheet.key(step.column))
     low, high = step.window or (-np.inf, np.inf)
     for group in lists.members(context.groups(sheet, step.by)[1]):
         rows = sorted(group, key=depths.__getitem__)

@@ -1,0 +1,82 @@
+"""The results of endpoints and selections. They are plain dicts, as in results.json."""
+
+from typing import Any, Literal, NotRequired, TypedDict
+
+Verdict = Literal["pass", "fail", "inconclusive", "void", "descriptive"]
+
+
+class LeftOut(TypedDict):
+    """The estimate without one level of the endpoint's `leave_out` column."""
+
+    without: Any
+    estimate: float | None
+
+
+class Numbers(TypedDict):
+    """A statistic with its interval and test. What was not asked for or is undefined is None."""
+
+    estimate: float | None
+    lower: float | None
+    upper: float | None
+    p: float | None
+    units: int | None
+    clusters: NotRequired[int]
+    degenerate: NotRequired[bool]
+    """With an interval: the data cannot show how much the estimate varies."""
+    undefined_resamples: NotRequired[int]
+    null_mean: NotRequired[float]
+    exact: NotRequired[bool]
+    """With a test: its null was enumerated, and not sampled or approximated."""
+    draws: NotRequired[int | None]
+    monte_carlo_error: NotRequired[float]
+    p_adjusted: NotRequired[float]
+    """In a family, the p on which the rule is judged."""
+    leave_out: NotRequired[list[LeftOut]]
+
+
+class PointResult(Numbers):
+    """Numbers, and the verdict of the endpoint's rule on them."""
+
+    verdict: Verdict
+
+
+class CurvePoint(PointResult):
+    """An endpoint's result at one level of its `over` column."""
+
+    at: Any
+
+
+class EndpointResult(PointResult):
+    """An endpoint's result. A curve has its best point's numbers if its maximum was tested, and
+    otherwise only the largest p and the fewest units of its points."""
+
+    role: str
+    evidence: NotRequired[str]
+    """How far the result can be trusted; the analysis adds it from the study's history."""
+    error: NotRequired[str]
+    """Why a `void` endpoint has no numbers."""
+    best: NotRequired[Any]
+    curve: NotRequired[list[CurvePoint]]
+    excluded_rows: NotRequired[dict[str, int]]
+    """For each `where` step on data, the number of rows that it dropped."""
+    unit_values: NotRequired[dict[str, list[Any]]]
+    """The table that the steps left, column by column."""
+
+
+class SelectionResult(TypedDict):
+    """The level that a selection chose, or None. It has either `error` or the other two."""
+
+    chosen: Any
+    tied: NotRequired[list[Any]]
+    candidates: NotRequired[dict[str, list[Any]]]
+    """Two columns: the levels to choose from, and `value`."""
+    error: NotRequired[str]
+
+
+class StudyVerdicts(TypedDict):
+    """A study's verdict under one lock, and the results behind it, each by its id."""
+
+    verdict: Verdict
+    endpoints: dict[str, EndpointResult]
+    rules: dict[str, Verdict]
+    selections: dict[str, SelectionResult]

@@ -22,7 +22,7 @@ FIT = {"prompt.role": {"lt": 2}, "other.role": {"lt": 2}}
 MATCH = step("match_graphs", "", graph="prompt.graph", item="prompt.item", role="prompt.role")
 
 
-def test_communities_and_their_rand_index():
+def test_communities_and_their_rand_index_match_scipy_and_scikit_learn():
     halves = []
     for weights in SIMILAR * (1 - np.eye(12)):
         degrees = np.diag(weights.sum(axis=1))

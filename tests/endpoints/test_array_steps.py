@@ -272,7 +272,7 @@ SHUFFLED = {"method": "shuffle", "before": "neerest", "alternative": "greater"}
         ([step("pca", "", components=8)], {}, "more than 8 vectors"),
     ],
 )
-def test_the_rehearsal_refuses(steps, fields, message):
+def test_the_rehearsal_refuses_unusable_steps(steps, fields, message):
     with pytest.raises(InvalidInput, match=message):
         labelled(normal(8, 3)).points(endpoint(*steps, **ACCURACY | fields))
 

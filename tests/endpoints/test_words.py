@@ -166,7 +166,7 @@ def test_candidates_match_a_plain_count_of_top_tokens(results):
 @pytest.mark.parametrize(
     ("name", "dropped"), [("none", ()), ("exact", ()), ("strict", ("heatedly", "workersx"))]
 )
-def test_consensus_under_each_filter(results, consensus, name, dropped):
+def test_each_filter_drops_only_its_words_from_the_consensus(results, consensus, name, dropped):
     expected = {
         (lens, prompt): [pair for pair in heaviest(words) if pair[0] not in dropped]
         for lens, by_prompt in consensus.items()

@@ -97,7 +97,7 @@ def test_unbounded_intervals_and_many_units_are_drawn():
     assert len(draw(Chart("many", "", [Strips("value", rows)])).svg) < 200_000
 
 
-def test_dose_response(measured):
+def test_a_dose_response_shows_mean_changes_from_the_zero_dose(measured):
     rows, panels = panels_of(measured, "steering")
     margins = rows["margin"].to_numpy().reshape(9, 2, 20, 3).mean(axis=0)
     lines = panels["dose.2"].series
@@ -119,19 +119,19 @@ def test_prompts_of_opposite_sign_do_not_cancel(workspace):
     assert {p.title: p.series[0].y for p in panels} == {"sign 1": [0, 3], "sign -1": [0, -3]}
 
 
-def test_patching(measured):
+def test_a_patching_map_shows_mean_absolute_changes(measured):
     rows, panels = panels_of(measured, "heads")
     changes = (rows["margin"] - rows["clean_margin"]).to_numpy().reshape(9, 2, -1)
     assert np.allclose(panels["patching"].values, np.abs(changes).mean(axis=0).T)
 
 
-def test_layer_curves(measured):
+def test_a_layer_curve_of_ranks_shows_medians(measured):
     rows, panels = panels_of(measured, "terms")
     medians = np.median(rows["rank"].to_numpy().reshape(-1, 2), axis=0)
     assert panels["layers"].series[0].y == medians.tolist()
 
 
-def test_lens_grids(measured):
+def test_a_lens_grid_shows_the_top_token_at_each_position(measured):
     rows, panels = panels_of(measured, "tokens")
     (grid,) = panels.values()
     top = rows.filter(prompt="a-coin", rank=1, layer=2)

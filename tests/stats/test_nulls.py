@@ -44,7 +44,7 @@ def arrangements(labels):
     return np.array(sorted(set(permutations(labels.tolist()))))
 
 
-def test_the_worked_sign_flip():
+def test_a_sign_flip_of_four_units_gives_the_p_counted_by_hand():
     assert [flip([0.3, -0.1, 0.2, 0], side).p for side in ("greater", "two_sided")] == [0.25, 0.5]
 
 

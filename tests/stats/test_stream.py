@@ -22,7 +22,7 @@ def test_words_are_the_raw_output_of_pcg64_seeded_by_the_name():
     assert stream().words((4,), 2).tolist() == [raw[0] >> 16 * i & 0xFFFF for i in range(4)]
 
 
-def test_pinned_draws():
+def test_seeded_draws_never_change():
     assert stream().words((2,), 8).tolist() == [11392670384430316905, 8512157158758606736]
     assert stream().below(6, (8,)).tolist() == [5, 3, 5, 3, 5, 0, 1, 2]
     assert stream().below(5000, (3,)).tolist() == [2716, 3087, 783]

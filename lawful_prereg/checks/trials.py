@@ -109,6 +109,7 @@ class _Simulated(Context):
     """A context whose tables may hold only some columns, and many draws."""
 
     def source(self, pipeline: steps.Pipeline) -> Sheet:
+        """The pipeline's first table, with `DRAW` as a key and no planned column that it lacks."""
         sheet = super().source(pipeline)
         return replace(sheet, planned=(sheet.planned | {DRAW}).intersection(sheet.frame.columns))
 

@@ -17,6 +17,7 @@ def render(template: str, **values: Any) -> str:
 
 @functools.cache
 def _environment() -> jinja2.Environment:
+    """The templates' loader, with the filters and modules that they use."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("lawful_prereg.report", "html"),
         autoescape=True,

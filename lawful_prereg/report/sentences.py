@@ -131,6 +131,7 @@ def describe_selection(selection: Selection) -> str:
 
 
 def _statistic(statistic: inference.Statistic) -> str:
+    """A statistic in words, such as "the accuracy against family"."""
     match statistic:
         case inference.TwoGroups():
             return f"{_STATISTICS[statistic.method]} of {statistic.describe_sides('against')}"

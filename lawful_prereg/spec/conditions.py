@@ -14,6 +14,8 @@ Columns = Annotated[list[Text], AfterValidator(distinct)]
 
 
 class _Limits(Spec):
+    """Optional numeric bounds: greater than, at least, less than and at most."""
+
     gt: float | None = None
     ge: float | None = None
     lt: float | None = None

@@ -64,6 +64,7 @@ def nearest_centroid(train: Floats, test: Floats, idf: bool) -> Scorer:
         classes = len(sizes)
         largest = int(sizes.max())
         small = largest * _SMALL_CLASS <= len(train) <= _MOST_IN_GRAM
+        # Each branch finds the squared length of each class's sum, and its dots with the tests.
         if train.shape[1] < len(train) and not small:
             sums = class_sums(labels, classes, train)
             squares = (sums * sums).sum(axis=2)
@@ -92,8 +93,9 @@ def _small_class_squares(labels: Ints, classes: int, largest: int, gram: Floats)
     ordered = np.sort(labels)
     shares = gram.diagonal()[order]
     for gap in range(1, largest):
-        fellows = ordered[:, gap:] == ordered[:, :-gap]
-        shares[:, gap:] += 2 * fellows * gram.take(order[:, gap:] * len(gram) + order[:, :-gap])
+        same_class = ordered[:, gap:] == ordered[:, :-gap]
+        products = gram.take(order[:, gap:] * len(gram) + order[:, :-gap])
+        shares[:, gap:] += 2 * same_class * products
     return _by_class(ordered, classes, shares)
 
 

@@ -134,7 +134,7 @@ def permutation(
             blocks = whole_blocks
             cluster_of_unit = clusters
     draws = Relabellings(labels, blocks, resamples, stream)
-    pivots = []
+    pivots = []  # Each point's difference as Welch's t, where that decides p.
     if studentized and isinstance(first, Difference) and np.bincount(labels, minlength=2).min() > 1:
         pivots = [Welch(p, dense(blocks)) for p in points if isinstance(p, Difference)]
     if cluster_of_unit is None:

@@ -77,6 +77,7 @@ class Linear(Labelled):
     s: Floats
 
     def relabelled(self, labels: Codes) -> Floats:
+        """centre + Σ a[unit] × s[label], for each row of [draws, units] label codes."""
         if len(self.s) == 2:  # No look-up is needed, since Σ a = 0.
             total = np.einsum(
                 "du,u->d", labels.astype(np.float64), self.a * (self.s[1] - self.s[0])
@@ -144,9 +145,11 @@ class Mean(Statistic):
         self.scale = magnitude(values)
 
     def weighted(self, counts: Codes) -> Floats:
+        """Each resample's mean, from [units, draws] counts of how often it drew each unit."""
         return np.asarray(_total(self.values, counts) / counts.sum(axis=0))
 
     def influence(self) -> Floats:
+        """Each unit's term in the mean's error: (value − mean) / n."""
         return np.asarray((self.values - self.values.mean()) / self.units)
 
 
@@ -164,9 +167,11 @@ class Ratio(Statistic):
         self.denominator_shares = denominators / (mean * self.units)
 
     def weighted(self, counts: Codes) -> Floats:
+        """Each resample's ratio of sums, from [units, draws] counts of its drawn units."""
         return np.asarray(_total(self._values, counts) / _total(self._denominators, counts))
 
     def influence(self) -> Floats:
+        """Each unit's term in the ratio's error: (value − ratio × denominator) / Σ denominators."""
         shares = self._values / self._denominators.sum()
         return np.asarray(shares - shares.sum() * self.denominator_shares)
 
@@ -182,6 +187,8 @@ class Median(Statistic):
         self.scale = float(np.median(np.abs(values)))
 
     def weighted(self, counts: Codes) -> Floats:
+        """Each resample's median, from [units, draws] counts of its drawn units. The middle two are
+        found in the running counts of the sorted values, so nothing is sorted again."""
         running = _running(counts[self._order])[1:]
         size = running[-1]
         places = (size - 1) // 2, size // 2
@@ -202,6 +209,7 @@ class Difference(Linear):
         self.s = np.array([-1, 1]) / np.maximum(np.bincount(labels, minlength=2), 1)
 
     def weighted(self, counts: Codes) -> Floats:
+        """Each resample's difference of means, from [units, draws] counts of its drawn units."""
         low, high = (
             _total(self.values[side], counts[side]) / counts[side].sum(axis=0)
             for side in (self.labels == 0, self.labels == 1)
@@ -209,6 +217,7 @@ class Difference(Linear):
         return np.asarray(high - low)
 
     def influence(self) -> Floats:
+        """Each unit's term in the error: ± (value − its group's mean) / its group's size."""
         return np.asarray(
             (self.a - group_means(self.a, self.labels)[self.labels]) * self.s[self.labels]
         )
@@ -233,9 +242,12 @@ class Welch(Linear):
         self._sizes = np.bincount(self.labels)
 
     def weighted(self, counts: Codes) -> Floats:
+        """Not available: this statistic is only ever permuted."""
         raise NotImplementedError
 
     def relabelled(self, labels: Codes) -> Floats:
+        """t / √(1 + t²) for each row of [draws, units] 0/1 labels. Each group's variance comes from
+        its sum of residuals and of their squares, which `_powers` holds for each unit."""
         high = np.einsum("du,ku->kd", labels.astype(np.float64), self._powers)
         low = self._powers.sum(axis=1, keepdims=True) - high
         variance = sum(
@@ -271,6 +283,8 @@ class Auc(Linear):
         self.s = np.array([0, 1]) / max(len(low) * len(self._high), 1)
 
     def weighted(self, counts: Codes) -> Floats:
+        """Each resample's AUC, from [units, draws] counts of its drawn units: the (high, low) pairs
+        that the high unit wins, over all such pairs. Wins are doubled to keep ties whole."""
         wins, lows = self._ranks.doubled(counts)
         highs = counts[self._high]
         wide: type[np.signedinteger] = np.int32 if counts.itemsize == 2 else np.int64
@@ -287,6 +301,8 @@ class Auc(Linear):
         return np.asarray((placements - placements[high].mean()) * weights)
 
     def regrouped(self, labels: Codes) -> Floats:
+        """The AUC for each row of [draws, units] 0/1 labels, whatever the groups' sizes: a half
+        plus the high units' sum of centred ranks over the number of pairs."""
         highs = labels.sum(axis=1)
         return np.asarray((labels * self.a).sum(axis=1) / (highs * (self.units - highs)) + 0.5)
 
@@ -308,6 +324,8 @@ class Spearman(Linear):
         self.a /= np.sqrt((self.a**2).sum() * (self.s[self.labels] ** 2).sum()) or 1
 
     def weighted(self, counts: Codes) -> Floats:
+        """Each resample's correlation, from [units, draws] counts of its drawn units. Twice a
+        unit's rank less the resample's size is its centred rank, up to a factor that cancels."""
         x, y = (np.subtract(*ranks.doubled(counts)).astype(np.float64) for ranks in self._ranks)
         xy, xx, yy = (np.einsum("ud,ud->d", a * counts, b) for a, b in ((x, y), (x, x), (y, y)))
         return np.asarray(xy / np.sqrt(xx * yy))
@@ -325,6 +343,7 @@ class Spearman(Linear):
         )
 
     def regrouped(self, labels: Codes) -> Floats:
+        """The correlation for each row of [draws, units] labels, which are ranked afresh."""
         from scipy.stats import rankdata
 
         ranks = rankdata(labels, axis=1) - (self.units + 1) / 2
@@ -343,12 +362,15 @@ class Accuracy(Labelled):
         self.units = len(truth)
 
     def weighted(self, counts: Codes) -> Floats:
+        """Each resample's accuracy, from [units, draws] counts of its drawn units."""
         return np.asarray(counts[self.predicted == self.labels].sum(axis=0) / counts.sum(axis=0))
 
     def influence(self) -> Floats:
+        """Each unit's term in the error: (1 if it is right, or else 0, − accuracy) / n."""
         return Mean((self.predicted == self.labels).astype(np.float64)).influence()
 
     def relabelled(self, labels: Codes) -> Floats:
+        """The accuracy of the same predictions against each row of [draws, units] true classes."""
         return np.asarray((labels == self.predicted).mean(axis=1))
 
 
@@ -360,6 +382,7 @@ class MacroF1(Accuracy):
         return np.asarray(np.mean([2 * hits / np.maximum(n, 1) for hits, n in tallies], axis=0))
 
     def weighted(self, counts: Codes) -> Floats:
+        """Each resample's macro-F1, from [units, draws] counts of its drawn units."""
         tallies = []
         for kind in np.union1d(self.predicted, self.labels):
             said = self.predicted == kind
@@ -368,6 +391,8 @@ class MacroF1(Accuracy):
         return self._mean(tallies)
 
     def influence(self) -> Floats:
+        """The derivative of the macro-F1 by each unit's weight. A hit raises its class's numerator,
+        and every unit raises the denominators of its predicted and its true class."""
         said, true = dense(np.concatenate([self.predicted, self.labels])).reshape(2, -1)
         sizes = np.bincount(np.concatenate([said, true]))
         f1 = 2 * np.bincount(true, said == true, len(sizes)) / sizes
@@ -376,6 +401,7 @@ class MacroF1(Accuracy):
         return np.asarray((gain - loss[said] - loss[true]) / len(sizes))
 
     def relabelled(self, labels: Codes) -> Floats:
+        """The macro-F1 of the same predictions against each row of [draws, units] true classes."""
         tallies = []
         for kind in np.union1d(self.predicted, self.labels):
             said = self.predicted == kind
@@ -399,10 +425,13 @@ class FleissKappa(Statistic):
         self._agreement = Mean((votes * (votes - 1)).sum(axis=1) / (raters * (raters - 1)))
 
     def weighted(self, counts: Codes) -> Floats:
+        """Each resample's (agreement − chance) / (1 − chance), from [units, draws] counts of its
+        drawn units. Chance is the sum of the categories' squared shares of the votes."""
         chance = sum(Mean(share).weighted(counts) ** 2 for share in self._shares.T)
         return np.asarray((self._agreement.weighted(counts) - chance) / (1 - chance))
 
     def influence(self) -> Floats:
+        """The derivative of kappa by each unit's weight, through agreement and through chance."""
         overall = self._shares.mean(axis=0)
         of_chance = 2 * Mean((self._shares * overall).sum(axis=1)).influence()
         change = self._agreement.influence() - (1 - self.estimate()) * of_chance

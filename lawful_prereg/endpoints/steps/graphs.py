@@ -74,7 +74,7 @@ def communities(sheet: Sheet, step: array_steps.Split, context: Context) -> Shee
     columns, ids = context.groups(sheet, step.by)
     edges = _Edges.of(sheet, step.node, ids)
     values = sheet.numbers()
-    edges.node_rows()
+    edges.node_rows()  # It refuses a node that starts no edge.
     weights = edges.matrices(np.abs(values) if context.simulation else values)
     sizes = np.bincount(edges.graphs)
     halves = [graphs.fiedler_sides(w[:n, :n]) for w, n in zip(weights, sizes, strict=True)]
@@ -208,7 +208,7 @@ def _group_of_each_graph(sheet: Sheet, by: list[str], graph_ids: Ints, context: 
 
 def _node_labels(sheet: Sheet, name: str, edges: _Edges) -> Ints:
     """Each node's code in the column `name`, which must be the same in all its rows."""
-    edges.node_rows()
+    edges.node_rows()  # It refuses a node that starts no edge.
     found = per_group(codes(sheet.complete(sheet.key(name))), edges.sources)
     if found is None:
         raise InvalidInput(f"{name} varies within one {edges.key}")

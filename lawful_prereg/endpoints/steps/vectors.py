@@ -188,6 +188,7 @@ def _pca(vectors: Floats, step: array_steps.Embed) -> Floats:
 
 
 def _umap(vectors: Floats, step: array_steps.Embed) -> Floats:
+    """[rows, components]: a UMAP embedding by cosine distance, seeded and on one thread."""
     reducer = importlib.import_module("umap").UMAP(
         n_components=step.components,
         n_neighbors=step.neighbors,

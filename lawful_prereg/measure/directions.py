@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any
+from pathlib import Path
+from typing import Any, assert_never
 
 import numpy as np
 from torch import Tensor
@@ -16,13 +17,22 @@ from lawful_prereg.engine.states import span_means
 from lawful_prereg.errors import RunFailed
 from lawful_prereg.measure.lenses import DIRECT, Lenses
 from lawful_prereg.measure.planning import CHUNK_TOKENS
+from lawful_prereg.measure.resolved import (
+    PromptSpan,
+    ResolvedConcepts,
+    ResolvedDifference,
+    ResolvedTensor,
+)
 from lawful_prereg.measure.shuffles import Units
 from lawful_prereg.measure.vector_files import open_vectors
 from lawful_prereg.spec.directions import (
     ConceptGradient,
     DifferenceOfMeans,
+    Direction,
     FileDirection,
     RandomDirections,
+    Row,
+    SealedDirection,
     ShuffledDirections,
 )
 from lawful_prereg.spec.lock import Lock, Table, unpack
@@ -33,51 +43,81 @@ from lawful_prereg.store.records import Arrays
 
 
 def vector_name(direction: str, layer: int | str) -> str:
+    """The key of a direction's vector for one layer, among a measurement's stored arrays."""
     return f"{direction}@{layer}"
 
 
 def build_directions(
     engine: Engine, lock: Lock, table: Table, spec: Steering, lenses: Lenses
 ) -> Arrays:
-    recipes, layers = {recipe.id: recipe for recipe in lock.directions}, table.job["layers"]
+    """Build every direction that a table needs, for each layer that it edits.
+
+    Returns float32 vectors of shape [d_model], keyed by `vector_name`. A vector for a head fills
+    the first d_head entries. `table.directions` lists each recipe after those that it builds on.
+    """
+    recipes = {recipe.id: recipe for recipe in lock.directions}
+    layers = table.job["layers"]
     built: Arrays = {}
     differences: dict[str, Floats] = {}
     for name in table.directions:
-        recipe, resolved = recipes[name], table.job["directions"][name]
+        recipe = recipes[name]
+        resolved = table.job["directions"][name]
         points = [Point(layer, spec.site, spec.head) for layer in resolved["layers"]]
-        if isinstance(recipe, ConceptGradient):
-            vectors = _concept_gradient(engine, recipe, resolved, lenses)
-        elif isinstance(recipe, DifferenceOfMeans):
-            differences |= _differences(engine, lock, table, recipe, points)
-            vectors = differences.pop(name)
-        elif isinstance(recipe, ShuffledDirections):
-            vectors = differences.pop(name)
-        elif isinstance(recipe, RandomDirections):
-            others = [m for other in recipe.orthogonal_to for m in recipes[other].members()]
-            avoided = ([built[vector_name(other, layer)] for other in others] for layer in layers)
-            seed, model = lock.protocol.seed, engine.model
-            vectors = np.zeros((len(layers), recipe.count, model.config.hidden_size))
-            for at_layer, point, span in zip(vectors, points, avoided, strict=True):
-                _fill_random(at_layer[:, : width_at(model, point)], seed, recipe, point.layer, span)
-        else:
-            sizes = len(engine.model.blocks), engine.model.config.hidden_size
-            row = recipe.row if isinstance(recipe, FileDirection) else None
-            with open_vectors(lenses.root / resolved["path"], *sizes) as file:
-                vectors = file.vectors(resolved["tensor"], row, resolved["layers"])[:, None]
-        fitted_by = recipes[recipe.of] if isinstance(recipe, ShuffledDirections) else recipe
+        match recipe:  # Each case gives [layers, members, d_model].
+            case ConceptGradient():
+                vectors = _concept_gradient(engine, recipe, resolved, lenses)
+            case DifferenceOfMeans():
+                differences |= _differences(engine, lock, table, recipe, points)
+                vectors = differences.pop(name)
+            case ShuffledDirections():  # It was fitted along with the recipe that it shuffles.
+                vectors = differences.pop(name)
+            case RandomDirections():
+                others = [m for other in recipe.orthogonal_to for m in recipes[other].members()]
+                avoided = [[built[vector_name(m, layer)] for m in others] for layer in layers]
+                vectors = _random(engine, lock.protocol.seed, recipe, points, avoided)
+            case FileDirection():
+                vectors = _stored(engine, lenses.root, resolved, recipe.row)
+            case SealedDirection():
+                vectors = _stored(engine, lenses.root, resolved, None)
+            case _:
+                assert_never(recipe)
         for layer, at_layer in zip(layers, vectors, strict=True):
             for member, vector in zip(recipe.members(), at_layer, strict=True):
-                if not 0 < (length := np.sqrt((vector**2).sum())) < np.inf:
+                length = np.sqrt((vector**2).sum())
+                if not 0 < length < np.inf:
                     raise RunFailed(f"direction {member} has length {length} at layer {layer}")
-                if like := getattr(recipe, "norm_of", None):
-                    length /= np.linalg.norm(built[vector_name(recipes[like].members()[0], layer)])
-                scaled = vector / length if getattr(fitted_by, "normalize", True) else vector
+                if isinstance(recipe, RandomDirections) and recipe.norm_of:
+                    matched = vector_name(recipes[recipe.norm_of].members()[0], layer)
+                    length /= np.linalg.norm(built[matched])
+                scaled = vector / length if _is_rescaled(recipe, recipes) else vector
                 built[vector_name(member, layer)] = scaled.astype(np.float32)
     return built
 
 
-def _states(engine: Engine, prompts: list[list[Any]], points: list[Point]) -> Iterator[Tensor]:
-    """[prompts, points, width], a chunk at a time, for prompts given as (ids, start, stop)."""
+def _is_rescaled(recipe: Direction, recipes: dict[str, Direction]) -> bool:
+    """Whether a recipe's vectors are given a set length, and do not keep their own."""
+    match recipe:
+        case ConceptGradient() | RandomDirections():
+            return True
+        case DifferenceOfMeans() | FileDirection() | SealedDirection():
+            return recipe.normalize
+        case ShuffledDirections():
+            return _is_rescaled(recipes[recipe.of], recipes)
+        case _:
+            assert_never(recipe)
+
+
+def _stored(engine: Engine, root: Path, resolved: ResolvedTensor, row: Row | None) -> Floats:
+    """Read a direction from its pinned file in the workspace, as [layers, 1, d_model]."""
+    blocks = len(engine.model.blocks)
+    d_model = engine.model.config.hidden_size
+    with open_vectors(root / resolved["path"], blocks, d_model) as file:
+        return file.vectors(resolved["tensor"], row, resolved["layers"])[:, None]
+
+
+def _states(engine: Engine, prompts: list[PromptSpan], points: list[Point]) -> Iterator[Tensor]:
+    """Each prompt's mean state over its span, as [prompts, points, width], a chunk of prompts at a
+    time."""
     spans = [(unpack(ids), range(*span)) for ids, *span in prompts]
     size = max(CHUNK_TOKENS // max(len(tokens) for tokens, _ in spans), 1)
     for first in range(0, len(spans), size):
@@ -85,16 +125,19 @@ def _states(engine: Engine, prompts: list[list[Any]], points: list[Point]) -> It
 
 
 def _concept_gradient(
-    engine: Engine, recipe: ConceptGradient, resolved: dict[str, Any], lenses: Lenses
+    engine: Engine, recipe: ConceptGradient, resolved: ResolvedConcepts, lenses: Lenses
 ) -> Floats:
-    levels = [f"{recipe.lens}/{fit}" for fit in recipe.fits or []] or [DIRECT]
-    layers, words = resolved["layers"], (resolved["positive"], resolved["negative"])
-    total = np.zeros((len(layers), len(levels), engine.model.config.hidden_size))
+    """The unit gradients of the positive words' logits against the negative words', summed over
+    the fitting prompts. Returns [layers, fits, d_model], with one fit where there is no lens."""
+    lens_names = [f"{recipe.lens}/{fit}" for fit in recipe.fits] if recipe.fits else [DIRECT]
+    layers = resolved["layers"]
+    words = (resolved["positive"], resolved["negative"])
+    total = np.zeros((len(layers), len(lens_names), engine.model.config.hidden_size))
     prompts = sorted(resolved["prompts"], key=lambda prompt: unpack(prompt[0]))
     for states in _states(engine, prompts, [Point(layer) for layer in layers]):
         for at, layer in enumerate(layers):
-            for fit, level in enumerate(levels):
-                lens = lenses.matrix(level, layer, states.device)
+            for fit, lens_name in enumerate(lens_names):
+                lens = lenses.matrix(lens_name, layer, states.device)
                 gradients = unit_gradients(engine.model, states[:, at], *words, lens)
                 total[at, fit] += gradients.cpu().double().sum(dim=0).numpy()
     return total
@@ -103,9 +146,14 @@ def _concept_gradient(
 def _differences(
     engine: Engine, lock: Lock, table: Table, recipe: DifferenceOfMeans, points: list[Point]
 ) -> dict[str, Floats]:
-    """[points, members, width] for the recipe and each that shuffles it, from one pass."""
+    """The mean state of the high prompts less that of the low, under the true labels and under
+    every shuffle of them, all from one pass over the prompts.
+
+    Returns [points, members, width] under the id of `recipe`, and of each recipe that shuffles it.
+    """
     resolved = table.job["directions"]
-    high, low = resolved[recipe.id]["high"], resolved[recipe.id]["low"]
+    sides: ResolvedDifference = resolved[recipe.id]
+    high, low = sides["high"], sides["low"]
     labellings = {recipe.id: np.array([[True] * len(high) + [False] * len(low)])}
     for other in lock.directions:
         shuffles = isinstance(other, ShuffledDirections) and other.of == recipe.id
@@ -114,7 +162,7 @@ def _differences(
             stream = Stream(lock.protocol.seed, "direction", other.id)
             labellings[other.id] = units.shuffles(len(other.members()), stream)
 
-    is_high = np.concatenate(list(labellings.values()))
+    is_high = np.concatenate(list(labellings.values()))  # [all members, prompts]
     high_count = is_high.sum(axis=1, keepdims=True)
     low_count = is_high.shape[1] - high_count
     total = np.zeros((len(points), len(is_high), engine.model.config.hidden_size))
@@ -129,13 +177,26 @@ def _differences(
     return dict(zip(labellings, np.split(total, ends[:-1], axis=1), strict=True))
 
 
-def _fill_random(
-    vectors: Floats, seed: int, recipe: RandomDirections, layer: int, avoided: list[Any]
-) -> None:
-    for index, vector in enumerate(vectors):
-        vector[:] = Stream(seed, "direction", recipe.id, index, layer).normal(len(vector))
-    if avoided:
-        span = np.stack(avoided).astype(np.float64)[:, : vectors.shape[1]]
-        _, sizes, basis = np.linalg.svd(span, full_matrices=False)
-        basis = basis[sizes > 1e-6 * sizes[0]]
-        vectors -= vectors @ basis.T @ basis
+def _random(
+    engine: Engine,
+    seed: int,
+    recipe: RandomDirections,
+    points: list[Point],
+    avoided: list[list[Any]],
+) -> Floats:
+    """Gaussian vectors, as [points, count, d_model], zero beyond the width of the point's site.
+
+    `avoided` has, for each point, the vectors whose span is projected out.
+    """
+    result = np.zeros((len(points), recipe.count, engine.model.config.hidden_size))
+    for at_point, point, others in zip(result, points, avoided, strict=True):
+        width = width_at(engine.model, point)
+        vectors = at_point[:, :width]  # A view, which is filled in place.
+        for index, vector in enumerate(vectors):
+            vector[:] = Stream(seed, "direction", recipe.id, index, point.layer).normal(width)
+        if others:
+            span = np.stack(others).astype(np.float64)[:, :width]
+            _, singular_values, basis = np.linalg.svd(span, full_matrices=False)
+            basis = basis[singular_values > 1e-6 * singular_values[0]]
+            vectors -= vectors @ basis.T @ basis
+    return result

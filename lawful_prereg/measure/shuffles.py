@@ -2,12 +2,13 @@
 
 import math
 from collections import Counter
-from dataclasses import asdict, dataclass, fields
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lawful_prereg.measure.resolved import ResolvedShuffles
 from lawful_prereg.stats.stream import Stream
 
 
@@ -25,14 +26,25 @@ class Units:
     unit_is_high: list[bool]
     description: str
 
-    def dump(self) -> dict[str, Any]:
-        """The form that a table's `job` holds."""
-        return asdict(self)
+    def to_job(self, layers: list[int]) -> ResolvedShuffles:
+        """The resolved recipe that a table's `job` holds, for vectors taken at these layers."""
+        return ResolvedShuffles(
+            layers=layers,
+            unit_of_prompt=self.unit_of_prompt,
+            block_of_unit=self.block_of_unit,
+            unit_is_high=self.unit_is_high,
+            description=self.description,
+        )
 
     @classmethod
-    def from_job(cls, resolved: dict[str, Any]) -> Self:
-        """The inverse of `dump`."""
-        return cls(**{field.name: resolved[field.name] for field in fields(cls)})
+    def from_job(cls, resolved: ResolvedShuffles) -> Self:
+        """The units that `to_job` stored."""
+        return cls(
+            unit_of_prompt=resolved["unit_of_prompt"],
+            block_of_unit=resolved["block_of_unit"],
+            unit_is_high=resolved["unit_is_high"],
+            description=resolved["description"],
+        )
 
     def other_arrangements(self) -> int:
         """How many arrangements there are besides the observed one."""
@@ -49,15 +61,19 @@ class Units:
         images. If the labels mean nothing, the observed arrangement is one more such draw, so
         its rank among them is uniform.
         """
-        blocks, observed = np.array(self.block_of_unit), np.array(self.unit_is_high)
+        blocks = np.array(self.block_of_unit)
+        observed = np.array(self.unit_is_high)
         in_block_order = observed[np.argsort(blocks, kind="stable")]
         drawn = {_up_to_mirror(observed): observed}
         while len(drawn) <= count:
+            shuffled_within_blocks = np.lexsort((stream.uniform(len(blocks)), blocks))
             sides = np.empty_like(observed)
-            sides[np.lexsort((stream.uniform(len(blocks)), blocks))] = in_block_order
+            sides[shuffled_within_blocks] = in_block_order
             drawn.setdefault(_up_to_mirror(sides), sides)
-        return np.stack(list(drawn.values()))[1:, self.unit_of_prompt]
+        others = np.stack(list(drawn.values()))[1:]  # The first is the observed one.
+        return others[:, self.unit_of_prompt]
 
 
 def _up_to_mirror(sides: NDArray[np.bool_]) -> bytes:
+    """A key that is the same for an arrangement and for the one with every side swapped."""
     return np.packbits(sides ^ sides[0]).tobytes()

@@ -16,6 +16,7 @@ from lawful_prereg.spec.directions import Row
 from lawful_prereg.stats.arrays import Floats
 
 _FIRST_ROW = {"layer": 0, "layer+1": 1}
+"""For each way to match a matrix's rows to layers, the row that belongs to layer 0."""
 _UNREADABLE = (SafetensorError, BadZipFile, pickle.UnpicklingError, EOFError, RuntimeError)
 
 
@@ -23,11 +24,17 @@ class VectorFile:
     """A file's tensors by name, for a model of `blocks` blocks and this `width`."""
 
     def __init__(self, names: list[str], read: Callable[[str], Any], blocks: int, width: int):
-        self.names, self._read = names, read
-        self._blocks, self._width = blocks, width
+        self.names = names
+        self._read = read
+        self._blocks = blocks
+        self._width = width
 
     def vectors(self, tensor: str, row: Row | None, layers: list[int]) -> Floats:
-        """[layers, width]. In `tensor`, `{layer}` stands for the layer's number."""
+        """Read one vector for each layer, as [layers, width].
+
+        `tensor` is a name in the file, in which `{layer}` stands for the layer's number. `row`
+        chooses among a matrix's rows, as in `FileDirection.row`.
+        """
         names = [tensor.replace("{layer}", str(layer)) for layer in layers]
         if absent := [name for name in names if name not in self.names]:
             raise InvalidInput(f"has no tensor {show(absent[0])}; {hint(absent[0], self.names)}")
@@ -41,6 +48,7 @@ class VectorFile:
         return np.stack(vectors)
 
     def _row(self, name: str, tensor: Any, row: Row | None, layer: int) -> Any:
+        """The row of a stored tensor that `row` chooses for this layer, as [width]."""
         shape = f"{name} has the shape {list(tensor.shape)}"
         leading = [size for size in tensor.shape[:-1] if size != 1]
         if tensor.shape[-1:] != (self._width,) or len(leading) > 1:
@@ -65,7 +73,10 @@ class VectorFile:
 
 @contextmanager
 def open_vectors(path: Path, blocks: int, width: int) -> Iterator[VectorFile]:
-    """No format runs any code. A lone tensor is named after its file."""
+    """Open a file of tensors, for a model of `blocks` blocks and this `width`.
+
+    No format runs any code. A tensor that is alone in its file and has no name takes the file's.
+    """
     with ExitStack() as stack:
         try:
             yield VectorFile(*_open(path, stack), blocks, width)
@@ -77,6 +88,8 @@ def open_vectors(path: Path, blocks: int, width: int) -> Iterator[VectorFile]:
 
 
 def _open(path: Path, stack: ExitStack) -> tuple[list[str], Callable[[str], Any]]:
+    """The names of a file's tensors, and a function that reads one by name. `stack` closes the
+    file."""
     if path.suffix.lower() in (".pt", ".pth"):
         loaded = torch.load(path, map_location="cpu", weights_only=True)
     elif path.suffix.lower() in (".npy", ".npz"):
@@ -95,11 +108,13 @@ def _tensors_in(value: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple[
     if isinstance(value, torch.Tensor | np.ndarray):
         yield keys, value
     elif isinstance(value, dict | list | tuple):
-        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+        children = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, inner in children:
             yield from _tensors_in(inner, (*keys, str(key)))
 
 
 def _real(name: str, vector: Any) -> Floats:
+    """A torch or NumPy vector as float64. Refuses one that does not hold real numbers."""
     if isinstance(vector, torch.Tensor) and not vector.is_complex():
         vector = vector.detach().double().numpy()
     if not isinstance(vector, np.ndarray) or vector.dtype.kind not in "iuf":

@@ -5,7 +5,7 @@ from typing import Any
 
 from lawful_prereg.checks.design import aliasing_notes
 from lawful_prereg.checks.judgement import judge_design
-from lawful_prereg.checks.leakage import inspect_leakage, undeclared_origins, waive
+from lawful_prereg.checks.leakage import Overlap, inspect_leakage, undeclared_origins, waive
 from lawful_prereg.checks.rehearsal import rehearse
 from lawful_prereg.checks.sharing import sharing_problems
 from lawful_prereg.errors import InvalidInput, Leakage, Problems
@@ -23,23 +23,33 @@ from lawful_prereg.spec.unions import readable
 
 @dataclass(frozen=True)
 class Plan:
+    """A lock that is ready to be frozen, with what `check` reports beside it."""
+
     lock: Lock
     endpoints: dict[str, dict[str, Any]]
     """What the rehearsal found of each."""
     inputs: dict[str, Any]
     """What the prompts and answers became."""
-    overlap: list[dict[str, Any]]
+    overlap: list[Overlap]
     notes: list[str]
 
 
 def build_plan(paths: StudyPaths, history: History | None = None) -> Plan:
-    """The first lock or, given the study's history, the next."""
+    """Read a study's draft, resolve it, rehearse its analysis and run every check.
+
+    Gives the first lock or, with the study's `history`, the next. It runs no forward pass and
+    writes nothing. Raises `InvalidInput` with all the problems found, or `Leakage` if leakage is
+    the only one.
+    """
     problems = Problems()
     versions = amended_versions(history.lock, history.has_output) if history else current_versions()
     draft = read_draft(paths, problems, versions.get("defaults", 1))
     problems.raise_any()
-    protocol, locks = draft.protocol, history.locks if history else []
-    resolved = resolve_measured(draft, locks[-1] if locks else None, problems)
+    protocol = draft.protocol
+    locks = history.locks if history else []
+    previous = locks[-1] if locks else None
+
+    resolved = resolve_measured(draft, previous, problems)
     measured = resolved.fields
     tables = readable(measured["tables"])
     failed = {measurement.id for measurement in protocol.measurements} - tables.keys()
@@ -61,16 +71,18 @@ def build_plan(paths: StudyPaths, history: History | None = None) -> Plan:
         sources=draft.sources,
         **measured,
     )
+
     found, simulated = judge_design(lock, paths.root, rehearsal, problems)
     design = waive([*resolved.findings, *found], protocol.waivers)
     problems.found += [_refusal(finding) for finding in design if not finding.waived]
-    problems.found += sharing_problems(paths, lock, locks[-1] if locks else None)
+    problems.found += sharing_problems(paths, lock, previous)
     leakage, overlap = inspect_leakage(lock, paths.root)
     blocking = [_refusal(f) for f in leakage if not f.waived and protocol.role == "confirmatory"]
     if problems.found:
         raise InvalidInput(*problems.found, *blocking)
     if blocking:
         raise Leakage(*blocking)
+
     notes = sorted({note for table in tables.values() for note in aliasing_notes(table)})
     undeclared = undeclared_origins(lock, paths.root)
     notes += [
@@ -88,12 +100,14 @@ def build_plan(paths: StudyPaths, history: History | None = None) -> Plan:
 
 
 def _without(endpoints: EndpointSet, measurements: set[str]) -> EndpointSet:
-    """What can still be rehearsed when some measurements could not be planned."""
+    """The endpoints that read none of these measurements, and so can still be rehearsed when those
+    could not be planned."""
     if not measurements:
         return endpoints
     return EndpointSet(items=[e for e in endpoints.items if not e.measurements() & measurements])
 
 
 def _refusal(finding: Finding) -> str:
+    """A finding's message, with the waiver that would accept it."""
     waiver = f'{{"check": "{finding.check}", "subject": "{finding.subject}", "reason": "..."}}'
     return f"{finding}. To accept this, add {waiver} to the protocol's waivers"

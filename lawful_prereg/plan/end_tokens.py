@@ -7,14 +7,14 @@ import jinja2
 import transformers
 
 from lawful_prereg.errors import InvalidInput
+from lawful_prereg.measure.resolved import EndTokens
 
 _ANSWER = "Zyxw"
 """Text that no template holds of its own."""
 
 
-def end_tokens(folder: Path, config: Any, tokenizer: Any) -> dict[str, list[int]]:
-    """`ends`: each that a config or the tokenizer names, and the chat template's end of turn.
-    `first_named_ends`: only the first source's, at which version 1 of the defaults stops."""
+def end_tokens(folder: Path, config: Any, tokenizer: Any) -> EndTokens:
+    """Gather the end tokens that a model's generation config, config and tokenizer name."""
     sources = [config, config.get_text_config(), tokenizer]
     if (folder / "generation_config.json").is_file():
         try:

@@ -8,21 +8,27 @@ import transformers
 
 from lawful_prereg.engine.architecture import choose_path, find_parts, is_causal
 from lawful_prereg.errors import InvalidInput, show
+from lawful_prereg.measure.resolved import ModelFacts
 from lawful_prereg.plan.checkpoint import build_on_meta
 from lawful_prereg.plan.encoder import Encoder
 from lawful_prereg.plan.end_tokens import end_tokens
 from lawful_prereg.seal.model_files import model_files, read_config, require_content
 from lawful_prereg.spec.input_checks import InputCheck
 from lawful_prereg.spec.protocol import Attention, LanguageModel
+from lawful_prereg.spec.unions import MODEL
 from lawful_prereg.text import counted
 
 
 def inspect_model(
     spec: LanguageModel, folder: Path, flag: Callable[[InputCheck, str, str], None]
 ) -> tuple[dict[str, Any], Encoder]:
-    """What the config says of it, and its tokenizer. Refuses a model that could not be run."""
+    """Read the config and tokenizer of the model in `folder`, and refuse one that could not be run.
+
+    Returns the fields of `ModelFacts`, under the name that a study's only model has, and an
+    encoder. `flag(check, subject, message)` is called for a fault that a waiver may accept.
+    """
     _require_files(folder)
-    shown = read_config(folder)
+    raw_config = read_config(folder)
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -40,8 +46,9 @@ def inspect_model(
             f"{show(unused, 200)}, so this is not the network that was saved; correct config.json",
         )
     text = config.get_text_config()
-    fields = {
-        "config": shown,
+    facts: ModelFacts = {
+        "name": MODEL,
+        "config": raw_config,
         "dtype": spec.dtype,
         "attention": _attention(spec.attention, config),
         "path": choose_path(config),
@@ -52,10 +59,11 @@ def inspect_model(
         "context": getattr(text, "max_position_embeddings", None),
         **end_tokens(folder, config, tokenizer),
     }
-    return fields, Encoder(tokenizer, fields["context"], text.vocab_size)
+    return dict(facts), Encoder(tokenizer, facts["context"], text.vocab_size)
 
 
 def _require_files(folder: Path) -> None:
+    """Refuse a folder that lacks a config, safetensors weights or a tokenizer, or is an adapter."""
     paths = model_files(folder)
     names = [path.name for path in paths]
     if "config.json" not in names:
@@ -73,9 +81,10 @@ def _require_files(folder: Path) -> None:
 
 
 def _attention(asked: Attention | None, config: Any) -> Attention:
-    exact = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._supports_sdpa and not getattr(
-        config.get_text_config(), "attn_logit_softcapping", None
-    )
+    """The attention that was asked for, or else `sdpa` where it is exact and `eager` where not."""
+    supports_sdpa = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._supports_sdpa
+    caps_logits = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    exact = supports_sdpa and not caps_logits
     if asked == "sdpa" and not exact:
         raise InvalidInput(f'attention: sdpa cannot compute {config.model_type}; use "eager"')
     return asked or ("sdpa" if exact else "eager")

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import polars as pl
 
@@ -11,6 +12,7 @@ from lawful_prereg.endpoints.matching import matches
 from lawful_prereg.endpoints.sheet import Sheet
 from lawful_prereg.errors import InvalidInput, Problems, hint, show
 from lawful_prereg.measure.planning import AnswerIds, Prompt, Record, describe_columns, prompt_axis
+from lawful_prereg.measure.resolved import ModelFacts, ResolvedRecipe
 from lawful_prereg.plan.corpus import choose_records
 from lawful_prereg.plan.draft import Draft
 from lawful_prereg.plan.earlier import Earlier
@@ -33,15 +35,22 @@ _LAST_TOKENS_SHOWN = 8
 
 
 class Planner:
-    """What `measure.planning.Planning` promises. It keeps what was resolved, for the lock."""
+    """Resolves names and text for one model, as its measurements are planned.
+
+    It implements `measure.planning.Planning`, and keeps all that it resolves, for the lock.
+    `encoder` and `model` are set by `take_model`, and `pinned` just after; a study with no language
+    model has none of the three.
+    """
 
     encoder: Encoder
-    model: dict[str, Any]
+    model: ModelFacts
     pinned: PinnedModel
 
     def __init__(self, draft: Draft, earlier: Earlier) -> None:
-        self.draft, self.design = draft, Design()
-        self.protocol, self.earlier = draft.protocol, earlier
+        self.draft = draft
+        self.protocol = draft.protocol
+        self.earlier = earlier
+        self.design = Design()
         self.prompts: list[Prompt] = []
         self.layer_sets: dict[str, list[int]] = {}
         self.cohorts: dict[str, list[Prompt]] = {}
@@ -50,7 +59,7 @@ class Planner:
         self.recipes: dict[str, Direction] = {}
         self.lenses: dict[str, PinnedLens] = {}
         self.synonyms = merged_synonyms([manifest for manifest, _ in draft.prompts])
-        self.tokens: dict[str, Any] = {}
+        self.tokens: dict[str, dict[str, list[str]]] = {}
         """What answers, concept words and markers became, for `check` to show."""
         self.answered: tuple[Prompt, AnswerIds] | None = None
         """The first prompt that was given answers, for `check` to show."""
@@ -61,6 +70,7 @@ class Planner:
 
     @property
     def defaults(self) -> int:
+        """The version of the defaults under which the study is resolved."""
         return self.draft.defaults
 
     def flag(self, check: InputCheck, subject: str, message: str) -> None:
@@ -68,27 +78,34 @@ class Planner:
         self.findings.append(Finding(check=check, subject=subject, message=message))
 
     def _doubt(self, check: InputCheck, subject: str, message: str) -> None:
-        """Flag a subject's first case of text that may not be as meant. The studies of the first
-        release were frozen without these checks, and can be amended without them."""
+        """Flag text that may not be as meant, once for each check and subject. Studies of version 1
+        of the defaults were frozen without these checks, and are amended without them."""
         if self.draft.defaults > 1 and (check, subject) not in self._doubted:
             self._doubted.add((check, subject))
             self.flag(check, subject, message)
 
     def pin(self, file: str) -> tuple[Path, str]:
-        if not (path := inside(self.draft.paths.root, file)).is_file():
+        """Pin a file of the workspace in the lock, and give its path and digest."""
+        path = inside(self.draft.paths.root, file)
+        if not path.is_file():
             raise InvalidInput(f"there is no file {show(file, 300)} in the workspace")
         return path, self.earlier.pin(file)
 
     def pin_code(self, file: str) -> dict[str, str]:
+        """Pin a Python file and the local files that it imports, and give their digests by name."""
         self.pin(file)
         return {name: self.earlier.pin(name) for name in local_files(self.draft.paths.root, file)}
 
     def pin_rows(self, study: str, measurement: str) -> str:
+        """Pin the rows that an earlier study's measurement sealed, and give their binding."""
         return self.earlier.rows(study, measurement)
 
     def take_model(self, fields: dict[str, Any], encoder: Encoder) -> None:
-        """Encode the prompts for this model, and find the cohorts."""
-        self.model, self.encoder, problems = fields, encoder, Problems()
+        """Take what `inspect_model` found, encode the prompts for that model, and find the
+        cohorts."""
+        self.model = cast(ModelFacts, fields)
+        self.encoder = encoder
+        problems = Problems()
         spec = self.protocol.models.get(fields["name"]) or self.protocol.model
         assert isinstance(spec, LanguageModel)
         model_type = fields["config"].get("model_type", "")
@@ -108,20 +125,24 @@ class Planner:
         problems.raise_any()
 
     def matching(self, match: Match) -> list[Prompt]:
+        """The prompts whose labels meet the conditions."""
         chosen = matches(self._labels, match, strict=True)
         return [prompt for prompt, yes in zip(self.prompts, chosen, strict=True) if yes]
 
     @cached_property
     def _labels(self) -> Sheet:
+        """The prompts' ids and labels, with one row for each prompt."""
         axis = prompt_axis(self.prompts)
         types = {name: DTYPES[c.type] for name, c in describe_columns([axis], {}).items()}
         return Sheet(pl.DataFrame(axis.keys | axis.labels, schema=types), frozenset(types))
 
     def _design(self) -> Design:
+        """Which of the prompts' labels are families, answer orders, factors and nuisances."""
         manifests = [manifest for manifest, _ in self.draft.prompts]
         labels = {name for item in self.draft.items for name in item.labels}
 
         def columns(given: list[str | None], *defaults: str) -> list[str]:
+            """The columns of the labels given, or else of those `defaults` that prompts have."""
             names = sorted({name for name in given if name})
             if unknown := [name for name in names if name not in labels]:
                 raise InvalidInput(
@@ -129,7 +150,8 @@ class Planner:
                 )
             return [f"prompt.{name}" for name in names or sorted(labels.intersection(defaults))]
 
-        if len(families := columns([m.family for m in manifests], "family")) > 1:
+        families = columns([m.family for m in manifests], "family")
+        if len(families) > 1:
             raise InvalidInput(f"the manifests name different families: {', '.join(families)}")
         return Design(
             repeats=columns([m.order for m in manifests], "order", "answer_order"),
@@ -139,6 +161,8 @@ class Planner:
         )
 
     def cohort(self, name: str | None) -> tuple[list[Prompt], Use]:
+        """A cohort's prompts, in the order of their token ids, and its use. In a study that
+        declares no cohort, None means all prompts, as a test."""
         if not self.prompts:
             raise InvalidInput("it needs prompts; list a prompts manifest under manifests.prompts")
         if name is None and not self.cohorts:
@@ -149,6 +173,7 @@ class Planner:
         return self.cohorts[name], self.draft.protocol.cohorts[name].use
 
     def layers(self, name: str) -> list[int]:
+        """The layer numbers of a named set, for this model."""
         if name not in self.draft.layers:
             raise InvalidInput(f"layers: no set {show(name)}; {hint(name, self.draft.layers)}")
         chosen = self.draft.layers[name]
@@ -160,12 +185,17 @@ class Planner:
             raise InvalidInput(f"layer set {name}: {error}") from None
 
     def layer_axis(self, name: str) -> Axis:
-        layers, top = self.layers(name), max(self.model["blocks"] - 1, 1)
+        """A table's axis over a named set of layers, labelled with their depths from 0 to 100."""
+        layers = self.layers(name)
+        top = max(self.model["blocks"] - 1, 1)
         return Axis(keys={"layer": layers}, labels={"layer.depth": [100 * n / top for n in layers]})
 
     def heads(self, sites: Sequence[str], heads: list[int] | None) -> list[int]:
+        """The query heads meant: by default all, and none unless `head` is among the sites. Refuses
+        a site or a head that the model lacks."""
         count = self.model["heads"]
-        if (inner := {*sites} - {"input", "output"}) and self.model["path"] == "batched":
+        inner = set(sites) - {"input", "output"}
+        if inner and self.model["path"] == "batched":
             raise InvalidInput(f"site: this architecture has input and output, not {min(inner)}")
         if heads and "head" not in sites:
             raise InvalidInput('heads: they need the site "head"')
@@ -173,16 +203,20 @@ class Planner:
             raise InvalidInput(
                 f"there is no head {beyond[0]}; the query heads are 0 to {count - 1}"
             )
-        return heads or list(range(count)) if "head" in sites else []
+        if "head" not in sites:
+            return []
+        return heads or list(range(count))
 
     def answer_ids(
         self, measurement: str, prompts: list[Prompt], answers: list[Answers]
     ) -> list[AnswerIds]:
+        """The tokens of each prompt's answers. Doubtful answers are flagged under the measurement's
+        id."""
         found = self.encoder.answers(prompts, answers)
         for check, message in answer_doubts(prompts, answers, lambda n: self.spell([n])):
             self._doubt(check, measurement, message)
         for pair, sides in zip(answers, found, strict=True):
-            for answer, ids in zip(sum(pair.sides, []), sum(sides, []), strict=True):
+            for answer, ids in zip(chain(*pair.sides), chain(*sides), strict=True):
                 self.note(f"answer {show_answer(answer)}", ids)
                 if not isinstance(answer, str):
                     self.given_ids[show_answer(answer)] = self.spell(ids)
@@ -203,15 +237,20 @@ class Planner:
         }
 
     def spell(self, ids: Sequence[int]) -> str:
+        """The text of some tokens."""
         return self.encoder.spell(ids)
 
     def pieces(self, ids: list[int]) -> list[str]:
+        """The text of each token on its own."""
         return self.encoder.pieces(ids)
 
     def term(self, term: str) -> list[int]:
+        """The ids of the tokens that each spell a tracked term or one of its synonyms."""
         return self.pinned.terms[term]
 
     def lens(self, name: str, layers: list[int]) -> PinnedLens:
+        """A lens that the protocol declares or an earlier measurement fits. It is pinned on first
+        use, and must have all these layers."""
         from lawful_prereg.plan.lenses import pin_lens
 
         declared = self.draft.protocol.lenses
@@ -230,6 +269,7 @@ class Planner:
         return self.lenses[name]
 
     def offer_lens(self, spec: FitLens, table: Table) -> None:
+        """Make the lens that a measurement fits known to the measurements after it."""
         if spec.id in self.draft.protocol.lenses:
             raise InvalidInput(f"id: `lenses` has a lens named {spec.id} too")
         self.lenses[spec.id] = PinnedLens(
@@ -241,13 +281,17 @@ class Planner:
         )
 
     def corpus_records(self, spec: FitLens) -> tuple[list[list[Record]], dict[str, Any]]:
+        """The records on which each fit of a lens is made, and the digests that pin the corpus."""
         return choose_records(spec, self.earlier, self.encoder)
 
     def positions(self, prompts: list[Prompt], position: Position) -> list[range]:
-        problems, spans = Problems(), []
+        """For each prompt, the token positions that `position` means."""
+        # A marker is the name of a place if any prompt defines it, and otherwise literal text.
         named = isinstance(position, Marker) and any(
-            position.marker in p.item.markers for p in prompts
+            position.marker in prompt.item.markers for prompt in prompts
         )
+        problems = Problems()
+        spans = []
         for prompt in prompts:
             with problems.at(f"position: prompt {show(prompt.item.id)}"):
                 spans.append(self._span(prompt, position, named))
@@ -255,6 +299,7 @@ class Planner:
         return spans
 
     def _span(self, prompt: Prompt, position: Position, named: bool) -> range:
+        """One prompt's positions. With `named`, a marker must be one that the prompt defines."""
         length = len(prompt.ids)
         if position in ("all", "each"):
             return range(length)
@@ -280,12 +325,14 @@ class Planner:
 
     def directions(
         self, names: list[str], layers: list[int], site: str
-    ) -> list[tuple[Direction, Any]]:
+    ) -> list[tuple[Direction, ResolvedRecipe]]:
+        """The named recipes and those that they build on, in order, each with what it resolved."""
         from lawful_prereg.plan.recipes import resolve_recipes
 
         return resolve_recipes(self, names, layers, site)
 
     def note(self, what: str, ids: list[int]) -> None:
+        """Remember which tokens an answer, concept word or marker became, for `check` to show."""
         forms = self.tokens.setdefault(what, {})
         if pack(ids) not in forms:
             forms[pack(ids)] = self.encoder.pieces(ids)

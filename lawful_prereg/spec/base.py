@@ -33,7 +33,8 @@ Labels = dict[Text, Scalar | None]
 
 
 class Spec(BaseModel):
-    """Immutable, with no coercion, no unknown key and no non-finite number."""
+    """The base of every file model: immutable, with no coercion, no unknown key and no non-finite
+    number."""
 
     model_config = ConfigDict(
         strict=True,
@@ -93,7 +94,11 @@ S = TypeVar("S", bound=BaseModel)
 
 
 def parse(model: type[S], data: object, place: str, defaults: int = DEFAULTS) -> S:
-    """Validate `data` under a version of the defaults, with one problem for each wrong field."""
+    """Validate `data` as `model`, under a version of the defaults.
+
+    Raises `InvalidInput` with one problem for each wrong field. Each begins with `place`, which
+    says where the data came from, such as a file's name.
+    """
     try:
         return model.model_validate(data, context={"defaults": defaults})
     except ValidationError as failure:
@@ -105,30 +110,34 @@ def parse(model: type[S], data: object, place: str, defaults: int = DEFAULTS) ->
     parents = {path[:depth] for path in by_path for depth in range(len(path))}
     problems = []
     for path, found in by_path.items():
-        own = [error for error in found if error["type"] == "value_error"]
-        if own or path not in parents:
+        from_validators = [error for error in found if error["type"] == "value_error"]
+        if from_validators or path not in parents:
             where = f"{place}: {field_path(path)}" if path else place
-            problems.append(f"{where}: {_message(own or found)}")
+            problems.append(f"{where}: {_message(from_validators or found)}")
     raise InvalidInput(*problems)
 
 
 def field_path(path: Iterable[str | int]) -> str:
+    """Write a place in a JSON document as `items[0].labels`."""
     return "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in path).removeprefix(".")
 
 
 def _json_path(data: Any, error: ErrorDetails) -> tuple[str | int, ...]:
-    """The error's location without the union tags that pydantic puts into it."""
+    """The error's location in `data`, without the union tags that pydantic puts into it."""
     path = []
     for part in error["loc"]:
-        if isinstance(data, dict | list) and part in (
-            data if isinstance(data, dict) else range(len(data))
-        ):
-            data = data[part]  # type: ignore[index]
+        is_key = isinstance(data, dict) and part in data
+        is_index = isinstance(data, list) and part in range(len(data))
+        if is_key or is_index:
+            data = data[part]
             path.append(part)
-    return (*path, error["loc"][-1]) if error["type"] == "missing" else tuple(path)
+    if error["type"] == "missing":  # The key that is missing is not in the data.
+        path.append(error["loc"][-1])
+    return tuple(path)
 
 
 def _message(errors: list[ErrorDetails]) -> str:
+    """Say in the user's terms what pydantic's errors at one location come to."""
     first = errors[0]
     if first["type"] == "missing":
         return "is required"
@@ -139,9 +148,8 @@ def _message(errors: list[ErrorDetails]) -> str:
     if first["type"] == "union_tag_invalid":
         context = first["ctx"]
         known = context["expected_tags"].replace("'", "").split(", ")
-        return f"unknown {context['discriminator']} {show(context['tag'])}, " + hint(
-            context["tag"], known
-        )
+        tag = context["tag"]
+        return f"unknown {context['discriminator']} {show(tag)}, {hint(tag, known)}"
     if first["type"] == "string_pattern_mismatch" and first["ctx"]["pattern"] == NAME:
         return f"use up to 100 letters, digits, '-' and '_' (found {show(first['input'])})"
     wanted = dict.fromkeys(e["msg"].removeprefix("Input ") for e in errors)
@@ -149,11 +157,12 @@ def _message(errors: list[ErrorDetails]) -> str:
 
 
 def repeated(values: Iterable[Hashable]) -> list[Hashable]:
+    """The values that occur more than once, in the order of their first occurrence."""
     return [value for value, count in Counter(values).items() if count > 1]
 
 
 def distinct(values: list[Any]) -> list[Any]:
-    """A validator for lists that stand for sets."""
+    """Validate a list that stands for a set: refuse a value that is listed twice."""
     if twice := repeated(values):
         raise ValueError(f"{show(twice[0])} is listed twice")
     return values
@@ -164,5 +173,6 @@ Texts = Annotated[list[Text], Field(min_length=1), AfterValidator(distinct)]
 
 
 def exactly_one(spec: Spec, *names: str) -> None:
+    """In a validator, require that exactly one of the named fields is not None."""
     if sum(getattr(spec, name) is not None for name in names) != 1:
         raise ValueError(f"give exactly one of {', '.join(names)}")

@@ -1,6 +1,7 @@
 """The directions manifest: recipes for unit vectors in the residual stream."""
 
-from typing import Annotated, Literal, Self
+from abc import abstractmethod
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -12,11 +13,29 @@ from lawful_prereg.spec.prompts import Rendering
 Row = Annotated[int, Field(ge=0)] | Literal["layer", "layer+1"]
 
 
+class PromptsRead(NamedTuple):
+    """The prompts that a recipe is fitted on, which test prompts must not repeat."""
+
+    texts: list[str]
+    """Those that are written in the recipe itself."""
+    cohort: str | None
+    """The name of a cohort of the study's prompts."""
+
+
 class _Recipe(Spec):
     id: Name
     labels: Labels = {}
     layer: Name | None = None
     """A set of one layer, at which the direction is taken for use at every layer that is edited."""
+
+    @abstractmethod
+    def prompts_read(self) -> PromptsRead:
+        """The prompts that this recipe names. The leakage and exposure checks know of no others,
+        so there is no default. Those of the recipes that it builds on are theirs to declare."""
+
+    def concept_words(self) -> list[str]:
+        """The words whose logits define the direction, which must not be the scored answers."""
+        return []
 
     def members(self) -> list[str]:
         """The values that this recipe gives to the `direction` column."""
@@ -41,8 +60,19 @@ class ConceptGradient(_Recipe, Rendering):
     fits: Annotated[list[int], Field(min_length=1), AfterValidator(distinct)] | None = None
     """By default all."""
 
+    def prompts_read(self) -> PromptsRead:
+        """`fit_prompts`, or the cohort."""
+        return PromptsRead(self.fit_prompts or [], self.cohort)
+
+    def concept_words(self) -> list[str]:
+        """The positive words, then the negative."""
+        return self.positive + self.negative
+
     def members(self) -> list[str]:
-        return [f"{self.id}/{fit}" for fit in self.fits or []] or [self.id]
+        """One for each fit of the lens, or the id alone where there is no lens."""
+        if not self.fits:
+            return [self.id]
+        return [f"{self.id}/{fit}" for fit in self.fits]
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -70,6 +100,10 @@ class DifferenceOfMeans(_Scalable):
     unit_states: bool = False
     """Normalise each state first."""
 
+    def prompts_read(self) -> PromptsRead:
+        """The whole cohort, from which `high` and `low` choose."""
+        return PromptsRead([], self.cohort)
+
 
 class RandomDirections(_Recipe):
     """Gaussian unit vectors `id/0`, `id/1`, ..., seeded by study seed, id, index and layer."""
@@ -80,10 +114,16 @@ class RandomDirections(_Recipe):
     norm_of: Name | None = None
     """Take the length of this direction, to be its control where it is not normalised."""
 
+    def prompts_read(self) -> PromptsRead:
+        """None: the vectors come from the seed."""
+        return PromptsRead([], None)
+
     def members(self) -> list[str]:
+        """One for each of the `count` vectors."""
         return [f"{self.id}/{index}" for index in range(self.count)]
 
     def builds_on(self) -> list[str]:
+        """The recipes to which it is orthogonal, and the one whose length it takes."""
         return [*self.orthogonal_to, self.norm_of] if self.norm_of else self.orthogonal_to
 
 
@@ -101,10 +141,16 @@ class ShuffledDirections(_Recipe):
     """The label inside whose levels the sides are exchanged. By default the family, where a
     family holds both sides."""
 
+    def prompts_read(self) -> PromptsRead:
+        """None of its own: the recipe that it shuffles declares them."""
+        return PromptsRead([], None)
+
     def members(self) -> list[str]:
+        """One for each of the `count` shuffles."""
         return [f"{self.id}/{index}" for index in range(self.count)]
 
     def builds_on(self) -> list[str]:
+        """The recipe that it shuffles."""
         return [self.of]
 
     @model_validator(mode="after")
@@ -133,8 +179,13 @@ class FileDirection(_Scalable):
     """A cohort with `"use": "fit"`, in place of `fit_prompts`. With neither, the evidence label
     says that the direction's origin is undeclared."""
 
+    def prompts_read(self) -> PromptsRead:
+        """The prompts that the author says the vector was fitted on."""
+        return PromptsRead(self.fit_prompts or [], self.cohort)
+
     @property
     def declares_origin(self) -> bool:
+        """Whether the author has said what the vector was fitted on, if only that it was none."""
         return self.fit_prompts is not None or self.cohort is not None
 
     @model_validator(mode="after")
@@ -152,6 +203,10 @@ class SealedDirection(_Scalable):
     measurement: Name
     direction: Text
 
+    def prompts_read(self) -> PromptsRead:
+        """None in this study. `checks.leakage.origin_of` finds the recipe that it copies."""
+        return PromptsRead([], None)
+
 
 Direction = Annotated[
     ConceptGradient
@@ -165,18 +220,28 @@ Direction = Annotated[
 
 
 def member_labels(recipes: list[Direction]) -> dict[str, Labels]:
-    """Each direction's labels. Where some are a lens's fits, `name` is what those share."""
-    fitted = any(getattr(recipe, "fits", None) for recipe in recipes)
+    """Map each member (a value of the `direction` column) to its labels.
+
+    If any recipe has one member for each fit of a lens, every member also gets the labels `name`
+    and `fit`: `heat/2` has the name `heat` and the fit 2, and any other has its own name and None.
+    """
+    fit_labels: dict[str, Labels] = {}
+    for recipe in recipes:
+        if isinstance(recipe, ConceptGradient) and recipe.fits:
+            for member, fit in zip(recipe.members(), recipe.fits, strict=True):
+                fit_labels[member] = {"name": recipe.id, "fit": fit}
+
     labels = {}
     for recipe in recipes:
-        fits = dict(zip(recipe.members(), getattr(recipe, "fits", None) or (), strict=False))
         for member in recipe.members():
-            derived: Labels = {"name": recipe.id if fits else member, "fit": fits.get(member)}
-            labels[member] = (derived if fitted else {}) | recipe.labels
+            derived = fit_labels.get(member, {"name": member, "fit": None}) if fit_labels else {}
+            labels[member] = derived | recipe.labels
     return labels
 
 
 class DirectionsManifest(File):
+    """A file of direction recipes."""
+
     kind: Literal["directions"]
     format: Literal[1]
     items: list[Direction] = Field(min_length=1)

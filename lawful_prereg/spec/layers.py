@@ -29,6 +29,8 @@ class Selected(Spec):
 
 
 class LayerSet(Spec):
+    """Some layers: by number, by depth, on a grid, or as an earlier study selected."""
+
     layers: Annotated[list[int], Field(min_length=1), AfterValidator(distinct)] | None = None
     """Negative counts from the end."""
     depth: Depth | None = None
@@ -44,6 +46,9 @@ class LayerSet(Spec):
         return self
 
     def resolve(self, blocks: int) -> list[int]:
+        """The set's layer numbers in rising order, for a model with so many `blocks`. The caller
+        must first replace a `selection` by its outcome."""
+
         def absolute(layer: int) -> int:
             if not -blocks <= layer < blocks:
                 raise InvalidInput(f"there is no layer {layer}; the model has 0 to {blocks - 1}")
@@ -55,10 +60,9 @@ class LayerSet(Spec):
             return [round(Fraction(str(self.depth)) * (blocks - 1) / 100)]
         chosen = list(range(blocks))
         if self.grid:
-            first, last, gaps = absolute(self.grid.first), absolute(self.grid.last), self.grid.count
-            chosen = sorted(
-                {round(first + Fraction((last - first) * i, gaps - 1)) for i in range(gaps)}
-            )
+            first = absolute(self.grid.first)
+            spacing = Fraction(absolute(self.grid.last) - first, self.grid.count - 1)
+            chosen = sorted({round(first + i * spacing) for i in range(self.grid.count)})
         if self.window:
             low, high = (Fraction(str(depth)) * (blocks - 1) / 100 for depth in self.window)
             chosen = [layer for layer in chosen if low <= layer <= high]
@@ -68,6 +72,8 @@ class LayerSet(Spec):
 
 
 class LayersManifest(File):
+    """A file of named sets of layers."""
+
     kind: Literal["layers"]
     format: Literal[1]
     sets: dict[Name, LayerSet] = Field(min_length=1)

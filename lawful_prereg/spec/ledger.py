@@ -11,6 +11,8 @@ FileName = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9.-]*$")]
 
 
 class Locking(Spec):
+    """An event that commits a version of the lock, by its digest."""
+
     version: int
     lock: Digest
     outline: dict[str, str]
@@ -19,10 +21,14 @@ class Locking(Spec):
 
 
 class Freeze(Locking):
+    """Commits the first lock."""
+
     event: Literal["freeze"] = "freeze"
 
 
 class Amend(Locking):
+    """Commits a later lock, with the author's reason and how much had been run by then."""
+
     event: Literal["amend"] = "amend"
     reason: str
     changes: list[str]
@@ -42,7 +48,7 @@ class Exposure(Spec):
 
 
 class Start(Spec):
-    """Written before any forward pass."""
+    """Begins a run. It is written before any forward pass."""
 
     event: Literal["start"] = "start"
     version: int
@@ -107,6 +113,8 @@ class Recheck(_OnAttempt):
 
 
 class Seal(_OnAttempt):
+    """Declares that all rows of an attempt are stored."""
+
     event: Literal["seal"] = "seal"
     rows: int
 
@@ -133,6 +141,8 @@ Event = Freeze | Amend | Start | Part | Blind | Attach | Recheck | Seal | Recove
 
 
 class Entry(Spec):
+    """One line of the ledger: an event, chained to the line before by that line's digest."""
+
     format: Literal[1]
     study: Name
     seq: int

@@ -8,6 +8,8 @@ from lawful_prereg.spec.base import Name, Spec, Text, distinct, exactly_one
 
 
 class Corpus(Spec):
+    """A file of texts, called records, on which a lens is fitted."""
+
     path: Text
     """Text (a record a line), JSONL or Parquet: in the workspace, or in `dataset`."""
     dataset: Text | None = None

@@ -15,6 +15,7 @@ from lawful_prereg.spec.endpoints import Endpoint, EndpointSet
 from lawful_prereg.spec.measurements import ColumnType, Measurement
 from lawful_prereg.spec.prompts import Item
 from lawful_prereg.spec.protocol import Attention, Dtype, Protocol, Use
+from lawful_prereg.spec.rating import Rating
 from lawful_prereg.spec.rehearsed import NullRehearsal
 from lawful_prereg.spec.unions import MODEL, readable
 from lawful_prereg.text import counted
@@ -25,10 +26,12 @@ TokenIds = str
 
 
 def pack(ids: list[int]) -> TokenIds:
+    """Token ids as the lock stores them."""
     return " ".join(map(str, ids))
 
 
 def unpack(ids: TokenIds) -> tuple[int, ...]:
+    """The token ids that `pack` wrote."""
     return tuple(map(int, ids.split()))
 
 
@@ -47,6 +50,8 @@ class Source(Spec):
 
 
 class ModelFile(Spec):
+    """The digests that pin one file of a model."""
+
     digest: Digest
     """Of the bytes."""
     canonical: Digest | None = None
@@ -54,12 +59,16 @@ class ModelFile(Spec):
 
 
 class Encoding(Spec):
+    """One prompt as a model reads it."""
+
     ids: TokenIds
     rendered: str | None = None
     """The text after the chat template, if there is one."""
 
 
 class PinnedModel(Spec):
+    """A language model as it was frozen: its files, how it is run, and each prompt's token ids."""
+
     kind: Literal["language"] = "language"
     name: str = MODEL
     id: str
@@ -88,6 +97,9 @@ class PinnedModel(Spec):
 
 
 class PinnedLens(Spec):
+    """A Jacobian lens as it was frozen. It has a matrix for each fit and layer, and each fit is a
+    mean over `records` texts."""
+
     fits: int
     layers: list[int]
     records: int
@@ -102,6 +114,8 @@ class PinnedLens(Spec):
 
 
 class Column(Spec):
+    """The type of one column of a table."""
+
     type: ColumnType | Literal["vector"]
     width: int | None = None
     half: bool = False
@@ -130,11 +144,16 @@ class Design(Spec):
     nuisance: list[str] = []
 
     def with_repeats(self, *columns: str) -> "Design":
+        """A copy in which these columns are repeats too."""
         return self.model_copy(update={"repeats": [*columns, *self.repeats]})
 
 
 class Table(Spec):
-    """The rows are the product of the axes, with the last axis varying fastest."""
+    """The plan of a measurement's table, without its values.
+
+    The rows are the product of the axes, with the last axis varying fastest. They are computed and
+    stored in chunks of consecutive rows.
+    """
 
     axes: list[Axis] = Field(min_length=1)
     columns: dict[str, Column]
@@ -165,24 +184,27 @@ class Table(Spec):
 
     @property
     def rows(self) -> int:
+        """The number of rows."""
         return math.prod(map(len, self.axes))
 
     @property
     def keys(self) -> list[str]:
+        """The names of the columns that together identify a row."""
         return [name for axis in self.axes for name in axis.keys]
 
     @property
     def planned(self) -> list[str]:
-        """The keys, then the labels."""
+        """The names of the columns that are known at freeze: the keys, then the labels."""
         return self.keys + sorted(name for axis in self.axes for name in axis.labels)
 
     @property
     def values(self) -> list[str]:
+        """The names of the columns that are measured."""
         return sorted(self.columns.keys() - set(self.planned))
 
     @property
     def prompts(self) -> list[str]:
-        """Every prompt that the model reads, as itself or as a donor."""
+        """The id of every prompt that the model reads, as itself or as a patch's donor."""
         return list(dict.fromkeys(self.levels("prompt") + self.levels("donor")))
 
     def levels(self, key: str) -> list[Any]:
@@ -190,9 +212,11 @@ class Table(Spec):
         return list(dict.fromkeys(v for axis in self.axes for v in axis.keys.get(key, [])))
 
     def chunk_of(self, row: int) -> int:
+        """The number of the chunk that holds a row."""
         return bisect.bisect_right(self.chunks, row)
 
     def span(self, chunk: int) -> range:
+        """The numbers of a chunk's rows."""
         return range(self.chunks[chunk - 1] if chunk else 0, self.chunks[chunk])
 
 
@@ -217,6 +241,8 @@ class Link(Spec):
 
 
 class Finding(Spec):
+    """What a check found about one subject, such as an endpoint or a measurement."""
+
     check: Check | Literal["amended_after_head"]
     subject: str
     message: str
@@ -228,6 +254,8 @@ class Finding(Spec):
 
 
 class Lock(Spec):
+    """One frozen version of a study, with every choice resolved."""
+
     kind: Literal["lock"] = "lock"
     format: Literal[1] = 1
     study: Name
@@ -277,12 +305,14 @@ class Lock(Spec):
         return short + [f"{name}: {note}" for name, t in self.tables.items() for note in t.notes]
 
     def measurement(self, table: str) -> Measurement:
+        """The measurement that fills a table, with the overrides of that table's model."""
         if found := self.tables.get(table):
             return self.protocol.measurement_on(found.part_of or table, found.model)
         return self.protocol.measurement_on(table, None)
 
     def tables_of(self, *measurements: str) -> list[str]:
-        """The stored tables: one for each measurement, or for each of several models."""
+        """The names of these measurements' stored tables: one each, or one for each of several
+        models."""
         return sorted(n for n, table in self.tables.items() if (table.part_of or n) in measurements)
 
     def contents(self, table: str) -> list[str]:
@@ -291,13 +321,14 @@ class Lock(Spec):
         return [contents[name] for name in self.tables[table].prompts]
 
     def with_sources(self, tables: list[str]) -> list[str]:
-        """Some tables, then those that they were made from."""
+        """The given tables, then all that they were made from, directly or not."""
         names = list(tables)
         for name in names:  # The list grows.
             spec = self.measurement(name)
-            rated = sorted(spec.sets.measurements()) if spec.kind == "rating" else []
+            rated = sorted(spec.sets.measurements()) if isinstance(spec, Rating) else []
             for source in (*self.tables[name].reads, *rated):
-                names += [each for each in self.tables_of(source) or [source] if each not in names]
+                source_tables = self.tables_of(source) or [source]
+                names += [table for table in source_tables if table not in names]
         return names
 
     def tables_behind(self, endpoint: Endpoint | None) -> list[str]:
@@ -312,4 +343,5 @@ class Lock(Spec):
 
     @cached_property
     def readable(self) -> dict[str, Table]:
+        """Each measurement's table as endpoints read it, with those of several models united."""
         return readable(self.tables)

@@ -42,6 +42,8 @@ class Answers(Spec):
 
 
 class Message(Spec):
+    """One turn of a chat."""
+
     role: Literal["system", "user", "assistant"]
     content: str
 
@@ -62,6 +64,8 @@ class Rendering(Spec):
 
 
 class Item(Spec):
+    """One prompt, as text or as the messages of a chat."""
+
     id: Text
     text: str | None = None
     """Empty where the answers are whole sentences, which are then scored after the BOS alone."""
@@ -83,7 +87,10 @@ class Item(Spec):
 
     @property
     def content(self) -> str:
-        """The words of the prompt, without any chat template. Whole sentences are their answers."""
+        """The words of the prompt, without any chat template.
+
+        An item with empty text scores whole sentences, so its words are those of its answers.
+        """
         if self.text == "" and self.answers:
             sentences = (answer for side in self.answers.sides for answer in side)
             return "\n".join(s if isinstance(s, str) else show(s.ids, 10**6) for s in sentences)
@@ -101,6 +108,8 @@ class Level(Spec):
 
 
 class PromptsManifest(Rendering, File):
+    """A file of prompts: listed items, a template crossed over factors, or both."""
+
     kind: Literal["prompts"]
     format: Literal[1]
     items: list[Item] = Field(default=[], max_length=MAX_PROMPTS)
@@ -153,6 +162,7 @@ class PromptsManifest(Rendering, File):
         ]
 
     def _crossed(self, template: str) -> list[Item]:
+        """Fill in the template for each listed item and each combination of the factors' levels."""
         if self.items and "text" not in _PLACEHOLDER.findall(template):
             raise InvalidInput("template: with items it must contain {text}")
         axes = [
@@ -164,26 +174,35 @@ class PromptsManifest(Rendering, File):
 
 
 def _fill(template: str, base: Item | None, cell: tuple[tuple[str, Level], ...]) -> Item:
+    """Make one prompt from a template.
+
+    `base` is the listed item that the template wraps, if there is one. `cell` holds one level of
+    each factor, with the factor's name.
+    """
     labels = dict(base.labels) if base else {}
     for name, level in cell:
         if twice := labels.keys() & {name, *level.labels}:
             raise InvalidInput(f"factors.{name}: the label {show(min(twice))} is given twice")
         labels |= level.labels | {name: level.value}
-    shown = labels | {name: level.text for name, level in cell if level.text is not None}
+    values = labels | {name: level.text for name, level in cell if level.text is not None}
     if base:
-        shown["text"] = base.text
+        values["text"] = base.text
 
-    def substitute(found: re.Match[str]) -> str:
-        if found[1] is None:
-            return found[0][0]
-        if shown.get(found[1]) is None:
-            raise InvalidInput(f"template: no value for {found[0]}; {hint(found[1], shown)}")
-        return as_text(shown[found[1]])
+    def substitute(placeholder: re.Match[str]) -> str:
+        name = placeholder[1]
+        if name is None:  # A doubled brace stands for one.
+            return placeholder[0][0]
+        if values.get(name) is None:
+            raise InvalidInput(f"template: no value for {placeholder[0]}; {hint(name, values)}")
+        return as_text(values[name])
 
-    answers = [part.answers for part in (base, *(lv for _, lv in cell)) if part and part.answers]
+    answers = [level.answers for _, level in cell if level.answers]
+    if base and base.answers:
+        answers.append(base.answers)
     if len(answers) > 1:
         raise InvalidInput("factors: a prompt gets answers from more than one item or level")
-    if not (text := _PLACEHOLDER.sub(substitute, template)):
+    text = _PLACEHOLDER.sub(substitute, template)
+    if not text:
         raise InvalidInput("template: a prompt comes out empty")
     names = [f"{name}={as_text(level.value)}" for name, level in cell]
     return Item(
@@ -197,12 +216,15 @@ def _fill(template: str, base: Item | None, cell: tuple[tuple[str, Level], ...])
 
 
 def merged_synonyms(manifests: list[PromptsManifest]) -> dict[str, list[str]]:
+    """Map each tracked term to the synonyms that any of the manifests gives it."""
     merged: dict[str, list[str]] = {}
-    for term, words in (pair for manifest in manifests for pair in manifest.synonyms.items()):
-        known = merged.get(term, [])
-        merged[term] = known + [word for word in words if word not in known]
+    for manifest in manifests:
+        for term, words in manifest.synonyms.items():
+            known = merged.get(term, [])
+            merged[term] = known + [word for word in words if word not in known]
     return merged
 
 
 def as_text(value: Scalar | None) -> str:
+    """A label's value as text: a string as it is, and anything else as JSON writes it."""
     return value if isinstance(value, str) else show(value)

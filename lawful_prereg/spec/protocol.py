@@ -31,6 +31,8 @@ class Overrides(Spec):
 
 
 class LanguageModel(Spec):
+    """A causal language model that transformers can load."""
+
     kind: Literal["language"] = "language"
     id: Text
     """A Hugging Face Hub name, or a folder (relative to the workspace, or absolute)."""
@@ -46,15 +48,16 @@ class LanguageModel(Spec):
 
 
 class NamedModel(LanguageModel):
+    """One of the several models of a study."""
+
     overrides: Overrides = Overrides()
 
 
 def _kind(model: object) -> object:
-    return (
-        model.get("kind", "language")
-        if isinstance(model, dict)
-        else getattr(model, "kind", "language")
-    )
+    """The tag of the `Model` union, for JSON or a parsed model. `kind` may be left out."""
+    if isinstance(model, dict):
+        return model.get("kind", "language")
+    return model.kind if isinstance(model, TorchModel) else "language"
 
 
 Model = Annotated[
@@ -66,7 +69,7 @@ Model = Annotated[
 
 
 class Manifests(Spec):
-    """Paths relative to the workspace."""
+    """The study's manifests of each kind, as paths relative to the workspace."""
 
     prompts: Paths = []
     layers: Paths = []
@@ -75,6 +78,8 @@ class Manifests(Spec):
 
 
 class Cohort(Spec):
+    """A subset of the prompts, and its use: to fit directions, to select, or to test."""
+
     where: Match
     """Conditions on the prompts' labels."""
     use: Use
@@ -90,6 +95,8 @@ class Waiver(Spec):
 
 
 class LeakageRules(Spec):
+    """The settings of the leakage checks."""
+
     near_duplicate: float = Field(default=NEAR_DUPLICATE, gt=0, le=1)
     """How alike two prompts with the same varying part must be, to be near-duplicates."""
     development: Paths = []
@@ -99,6 +106,8 @@ class LeakageRules(Spec):
 
 
 class Protocol(File):
+    """A study's main file: its claim, its model, its manifests and what it measures."""
+
     kind: Literal["protocol"]
     format: Literal[1]
     title: Text
@@ -134,7 +143,7 @@ class Protocol(File):
         return self
 
     def measurement_on(self, measurement: str, model: str | None) -> Measurement:
-        """A measurement with one model's overrides."""
+        """The measurement with this id, after the overrides of the named model, if it has any."""
         spec = next(m for m in self.measurements if m.id == measurement)
         if model not in self.models:
             return spec

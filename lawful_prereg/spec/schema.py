@@ -21,6 +21,7 @@ KINDS: dict[str, Any] = {
 
 
 def json_schema(kind: str | None) -> dict[str, Any]:
+    """The JSON Schema of one kind of file or, with None, a schema that accepts any kind."""
     if kind is not None and kind not in KINDS:
         raise InvalidInput(f"there is no kind of file {show(kind)}; {hint(kind, KINDS)}")
     any_kind = Protocol | PromptsManifest | LayersManifest | DirectionsManifest | EndpointsManifest

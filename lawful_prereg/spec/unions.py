@@ -10,11 +10,13 @@ MODEL = "model"
 
 
 def table_name(measurement: str, model: str) -> str:
+    """The name of the table that holds one model's rows, in a study of several models."""
     return f"{measurement}--{model}"
 
 
 def readable(tables: dict[str, "Table"]) -> dict[str, "Table"]:
-    """Each measurement's table. Several models' are put end to end, under the key `model`."""
+    """Map each measurement to the table that endpoints read. Where it ran on several models, their
+    tables are put end to end, with the added key column `model`."""
     parts: dict[str, list[Table]] = {}
     for name, table in sorted(tables.items()):
         parts.setdefault(table.part_of or name, []).append(table)
@@ -22,22 +24,30 @@ def readable(tables: dict[str, "Table"]) -> dict[str, "Table"]:
 
 
 def _united(parts: list["Table"]) -> "Table":
-    planned: dict[str, list[Any]] = {name: [] for name in (MODEL, *parts[0].planned)}
+    """Put the tables of several models end to end.
+
+    Their axes may differ, so the result has a single axis that lists every row.
+    """
+    first = parts[0]
+    planned: dict[str, list[Any]] = {name: [] for name in (MODEL, *first.planned)}
     for part in parts:
         planned[MODEL] += [part.model] * part.rows
         cells = list(itertools.product(*(range(len(axis)) for axis in part.axes)))
         for number, axis in enumerate(part.axes):
             for name, values in (axis.keys | axis.labels).items():
                 planned[name] += [values[cell[number]] for cell in cells]
-    first = parts[0]
     keys = {name: planned.pop(name) for name in (MODEL, *first.keys)}
     widest = {
-        n: max((p.columns[n] for p in parts), key=lambda c: c.width or 0) for n in first.columns
+        name: max((part.columns[name] for part in parts), key=lambda column: column.width or 0)
+        for name in first.columns
     }
+    # The lock's module imports this one, so its classes are reached through their instances.
+    axis_class = type(first.axes[0])
+    column_class = type(first.columns[first.keys[0]])
     return first.model_copy(
         update={
-            "axes": [type(first.axes[0])(keys=keys, labels=planned)],
-            "columns": widest | {MODEL: type(widest[first.keys[0]])(type="string")},
+            "axes": [axis_class(keys=keys, labels=planned)],
+            "columns": widest | {MODEL: column_class(type="string")},
             "design": first.design.with_repeats(MODEL),
         }
     )

@@ -1,0 +1,80 @@
+"""What planning finds out about a model and about direction recipes, as typed dictionaries.
+
+A resolved recipe is stored in the lock, as `table.job["directions"][recipe.id]`.
+"""
+
+from typing import Any, Literal, TypedDict
+
+from lawful_prereg.spec.protocol import Attention, Dtype
+
+PromptSpan = list[Any]
+"""`[ids, start, stop]`: a prompt's packed token ids, and the positions that are averaged."""
+
+
+class EndTokens(TypedDict):
+    """The tokens at which generation stops."""
+
+    ends: list[int]
+    """Each that a config or the tokenizer names, and the chat template's end of turn."""
+    first_named_ends: list[int]
+    """Only those of the first config that names any. Version 1 of the defaults stops at these."""
+
+
+class ModelFacts(EndTokens):
+    """What a language model's files say of it, read without loading its weights."""
+
+    name: str
+    """Its name in the study."""
+    config: Any
+    """The content of config.json."""
+    dtype: Dtype
+    attention: Attention
+    path: Literal["shared", "batched", "equal_lengths"]
+    """How the engine may batch this architecture."""
+    blocks: int
+    width: int
+    """Of the residual stream: d_model."""
+    heads: int
+    """Query heads in each block."""
+    vocabulary: int
+    context: int | None
+    """The most tokens that it reads, if its config gives a limit."""
+
+
+class ResolvedRecipe(TypedDict):
+    """What every resolved recipe has. A `random` recipe has nothing more."""
+
+    layers: list[int]
+    """For each layer that is edited, the layer at which its vector is taken."""
+
+
+class ResolvedConcepts(ResolvedRecipe):
+    """A `concept_gradient`: each concept word's token id, and the prompts that it is fitted on."""
+
+    positive: list[int]
+    negative: list[int]
+    prompts: list[PromptSpan]
+
+
+class ResolvedDifference(ResolvedRecipe):
+    """A `difference_of_means`: the prompts of its two sides."""
+
+    high: list[PromptSpan]
+    low: list[PromptSpan]
+
+
+class ResolvedShuffles(ResolvedRecipe):
+    """A `shuffled` recipe: the fields of `shuffles.Units`."""
+
+    unit_of_prompt: list[int]
+    block_of_unit: list[int]
+    unit_is_high: list[bool]
+    description: str
+
+
+class ResolvedTensor(ResolvedRecipe):
+    """A `file` or `sealed` recipe: a pinned file of the workspace, and a tensor's name in it."""
+
+    path: str
+    tensor: str
+    digest: str

@@ -16,8 +16,8 @@ from timing import header, row
 
 from lawful_prereg.endpoints.circuits.search import Search, nested_search
 from lawful_prereg.endpoints.circuits.trace import Scorer
-from lawful_prereg.measure.circuits.patching.bench import Bench, Rig
 from lawful_prereg.measure.circuits.patching.network import Network
+from lawful_prereg.measure.circuits.patching.session import PatchingConfig, PatchingSession
 from lawful_prereg.physics.doppler import DopplerLaw
 from lawful_prereg.physics.law import observed
 from lawful_prereg.physics.recordings import read_recordings
@@ -29,28 +29,30 @@ MODEL, SPEC = PROTOCOL.model, PROTOCOL.measurements[0]
 LAW = DopplerLaw(SPEC.law)
 
 
-def rig(semantics: str, pooling: bool) -> Rig:
+def config(semantics: str, pooling: bool) -> PatchingConfig:
     kind = runpy.run_path(str(ROOT / MODEL.code))[MODEL.build]
     if not pooling:
         del kind.carry
     module = kind()
     module.load_state_dict(load_file(ROOT / MODEL.weights))
-    return Rig(Network(module, MODEL.blocks), LAW.observe_network, semantics, MODEL.batch)
+    return PatchingConfig(
+        Network(module, MODEL.blocks), LAW.observe_network, semantics, MODEL.batch
+    )
 
 
 def search(
-    rig: Rig, inputs: list, law: np.ndarray, taus: list[float]
+    config: PatchingConfig, inputs: list, law: np.ndarray, taus: list[float]
 ) -> tuple[float, Search, dict]:
     start, scores = time.perf_counter(), {}
-    bench = Bench(rig, inputs[0])
-    sources = [bench.sources(moved) for moved in inputs[1:]]
-    unpatched = np.array([bench.unpatched(each) for each in sources])
+    session = PatchingSession(config, inputs[0])
+    sources = [session.sources(moved) for moved in inputs[1:]]
+    unpatched = np.array([session.unpatched(each) for each in sources])
     scorer = Scorer(
-        SPEC, {"base": bench.base, "unpatched": unpatched, "law_base": law[0], "law": law[1:]}
+        SPEC, {"base": session.base, "unpatched": unpatched, "law_base": law[0], "law": law[1:]}
     )
 
     def score(patched: frozenset[int]) -> float:
-        scores[patched] = float(scorer(np.array([bench.patch(patched, s) for s in sources])))
+        scores[patched] = float(scorer(np.array([session.patch(patched, s) for s in sources])))
         return scores[patched]
 
     found = nested_search(18, scorer.m0, score, taus, SPEC.prune_orders, PROTOCOL.seed)
@@ -69,12 +71,12 @@ def main() -> None:
     sets = [recordings, *([LAW.perturb(r, "radial", a) for r in recordings] for a in SPEC.alphas)]
     inputs = [np.concatenate([LAW.inputs(r) for r in each]) for each in sets]
     law = np.array([np.concatenate([observed(LAW, r) for r in each]) for each in sets])
-    pooled = rig(options.semantics, pooling=True)
-    Bench(pooled, inputs[0])  # Warm up.
+    pooled = config(options.semantics, pooling=True)
+    PatchingSession(pooled, inputs[0])  # Warm up.
     before = search(pooled, inputs, law, taus)
     plain, wanted, scores = search(pooled.plain, inputs, law, taus)
     runs = [("cached", before), ("cached, again", search(pooled, inputs, law, taus))]
-    runs.append(("cached, no pooling", search(rig(options.semantics, False), inputs, law, taus)))
+    runs.append(("cached, no pooling", search(config(options.semantics, False), inputs, law, taus)))
     header("semantics", "path", "sets", "plain s", "s", "speed-up", "largest score difference")
     for name, (seconds, found, own) in runs:
         assert found.circuits == wanted.circuits, "the paths found different circuits"

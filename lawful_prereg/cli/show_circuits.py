@@ -1,40 +1,60 @@
 """The pooled results of law measurements, as `analyze` prints them."""
 
 from collections.abc import Iterator
+from typing import assert_never
 
-from lawful_prereg.text import Json
+from lawful_prereg.endpoints.circuits.results import LawSummary
+from lawful_prereg.endpoints.circuits.tables import Row
 
-_COLUMNS = {
-    "circuit": "tau size delta_suf delta_nec random_suf random_nec components",
-    "circuit_attention": "head in_circuit delta_qk delta_val delta_both",
-    "circuit_probe": "site in_circuit r2",
-}
+
+def circuit_notes(name: str, summary: LawSummary) -> Iterator[str]:
+    """The lines above a law measurement's table: its baseline figures, and any limit."""
+    first = summary["pooled"][0]
+    facts = [f"{key} {_cell(first[key])}" for key in ("m0", "gain", "correlation") if key in first]
+    yield ", ".join([f"{name}, with the test recordings pooled", *facts])
+    if summary["refusal"]:
+        yield f"  No circuit: {summary['refusal']}"
+    if "resolvable" in summary and "search" not in summary:  # A search stays within the limit.
+        yield f"  The radar resolves |alpha| <= {summary['resolvable']:g}"
+
+
+def circuit_rows(summary: LawSummary) -> list[list[str]]:
+    """The cells of a law measurement's table, with the header first."""
+    pooled = summary["pooled"]
+    kind = summary["kind"]
+    match kind:
+        case "circuit":
+            return _columns(pooled, "tau size delta_suf delta_nec random_suf random_nec components")
+        case "circuit_attention":
+            return _columns(pooled, "head in_circuit delta_qk delta_val delta_both")
+        case "circuit_probe":
+            return _columns(pooled, "site in_circuit r2")
+        case "circuit_response":
+            return _domains_of_validity(pooled)
+        case _:
+            assert_never(kind)
+
+
+def _columns(rows: list[Row], names: str) -> list[list[str]]:
+    """A header and cells for the named columns, which are given with spaces between them."""
+    header = names.split()
+    return [header, *([_cell(row[name]) for name in header] for row in rows)]
+
+
+def _domains_of_validity(rows: list[Row]) -> list[list[str]]:
+    """For each response curve: the alphas between which it follows the law, and its worst error."""
+    cells = [["curve", "valid from", "to", "largest error"]]
+    for curve in ("network", "circuit", "complement"):
+        errors = [row[f"{curve}_error"] for row in rows]
+        largest = None if None in errors else max(errors)
+        ends = [rows[0][f"{curve}_valid_from"], rows[0][f"{curve}_valid_to"]]
+        cells.append([curve, *map(_cell, ends), _cell(largest)])
+    return cells
 
 
 def _cell(value: object) -> str:
+    if value is None:
+        return "-"
     if isinstance(value, bool):
         return "yes" if value else ""
-    return "-" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
-
-
-def circuit_notes(name: str, found: Json) -> Iterator[str]:
-    first = found["pooled"][0]
-    facts = [f"{key} {_cell(first[key])}" for key in ("m0", "gain", "correlation") if key in first]
-    yield ", ".join([f"{name}, with the test recordings pooled", *facts])
-    if found["refusal"]:
-        yield f"  No circuit: {found['refusal']}"
-    if found["kind"] == "circuit_response" and "resolvable" in found:
-        yield f"  The radar resolves |alpha| <= {found['resolvable']:g}"
-
-
-def circuit_rows(found: Json) -> list[list[str]]:
-    pooled = found["pooled"]
-    if found["kind"] == "circuit_response":
-        rows = [["curve", "valid from", "to", "largest error"]]
-        for curve in ("network", "circuit", "complement"):
-            errors = [row[f"{curve}_error"] for row in pooled]
-            ends = (pooled[0][f"{curve}_valid_{end}"] for end in ("from", "to"))
-            rows.append([curve, *map(_cell, ends), _cell(None if None in errors else max(errors))])
-        return rows
-    names = _COLUMNS[found["kind"]].split()
-    return [names, *([_cell(row[name]) for name in names] for row in pooled)]
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

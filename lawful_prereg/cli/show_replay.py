@@ -13,7 +13,8 @@ def replayed(done: Json) -> Iterator[str]:
             f"{found['difference']:.1e} (tolerance {found['tolerance']:.2g}, seed {done['seed']})"
         )
     yield from (f"{name}: not replayed, since {why}" for name, why in done["unverified"].items())
-    if not (verdict := done["verdict"]):
+    verdict = done["verdict"]
+    if not verdict:
         return
     for name, changed in verdict["changed"].items():
         yield f"{name}: {changed['stored']} as stored, but {changed['recomputed']} as recomputed"

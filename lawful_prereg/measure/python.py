@@ -12,7 +12,8 @@ import polars as pl
 from lawful_prereg.errors import InvalidInput, hint, show
 from lawful_prereg.measure.planning import Planning, prompt_axis
 from lawful_prereg.measure.table import declared_table
-from lawful_prereg.spec.lock import Column, Table
+from lawful_prereg.spec.base import Spec
+from lawful_prereg.spec.lock import Column, Design, Table
 from lawful_prereg.spec.measurements import Python
 
 
@@ -37,38 +38,63 @@ class Call:
     """The sealed rows of something named in `reads`."""
 
 
+class PythonInputs(Spec):
+    """A `python` table's `job`: what its rows depend on, outside the study."""
+
+    pins: dict[str, str]
+    """The digest of each pinned file."""
+    earlier: dict[str, str]
+    """For each STUDY/MEASUREMENT that it reads, the binding of the sealed attempt."""
+
+
 def plan(spec: Python, planning: Planning) -> Table:
+    """Plan the declared rows, for each prompt if the spec asks for that, and pin what they read."""
     fields: dict[str, Any] = {"provenance": "code", "use": "test"}
-    first = []
+    leading_axes = []
     if spec.prompts:
         prompts, fields["use"] = planning.cohort(spec.cohort)
-        first, fields["model"] = [prompt_axis(prompts)], planning.model["name"]
-    table = declared_table(spec, first)
+        fields["model"] = planning.model["name"]
+        leading_axes = [prompt_axis(prompts)]
+    table = declared_table(spec, leading_axes)
     pins = planning.pin_code(spec.file) | {name: planning.pin(name)[1] for name in spec.files}
-    own = [name for name in spec.reads if "/" not in name]
-    for name in own:
-        if name not in planning.tables or planning.tables[name].provenance == "attached":
-            computed = [n for n, t in planning.tables.items() if t.provenance != "attached"]
-            raise InvalidInput(
-                f"reads: nothing before it computes {show(name)}; {hint(name, computed)}"
-            )
+    fields["reads"] = [name for name in spec.reads if "/" not in name]
+    _require_computed_before(fields["reads"], planning)
     earlier = {name: planning.pin_rows(*name.split("/", 1)) for name in spec.reads if "/" in name}
     if spec.prompts:
-        if unknown := {*table.levels("donor")} - {item.id for item in planning.items}:
-            raise InvalidInput(
-                f"the key donor holds prompts' ids, and {show(min(map(str, unknown)))} is none; "
-                "rename the key"
-            )
-        design = planning.design.with_repeats(*table.design.repeats)
-        family = table.design.family if spec.family else design.family or table.design.family
-        fields["design"] = design.model_copy(update={"family": family})
+        _require_donors_are_prompts(table, planning)
+        fields["design"] = _design_with_prompts(spec, table.design, planning.design)
     fields["chunks"] = [*range(spec.chunk, table.rows, spec.chunk), table.rows]
-    fields |= {"reads": own, "job": {"pins": pins, "earlier": earlier}}
+    fields["job"] = PythonInputs(pins=pins, earlier=earlier).dump()
     return table.model_copy(update=fields)
 
 
-def checked(returned: Any, table: Table, rows: int) -> dict[str, list[Any]]:
-    """The function's result as plain columns, if it is exactly what was declared."""
+def _require_computed_before(names: list[str], planning: Planning) -> None:
+    computed = [name for name, table in planning.tables.items() if table.provenance != "attached"]
+    for name in names:
+        if name not in computed:
+            raise InvalidInput(
+                f"reads: nothing before it computes {show(name)}; {hint(name, computed)}"
+            )
+
+
+def _require_donors_are_prompts(table: Table, planning: Planning) -> None:
+    if unknown := set(table.levels("donor")) - {item.id for item in planning.items}:
+        raise InvalidInput(
+            f"the key donor holds prompts' ids, and {show(min(map(str, unknown)))} is none; "
+            "rename the key"
+        )
+
+
+def _design_with_prompts(spec: Python, declared: Design, of_prompts: Design) -> Design:
+    """Join the design of the declared rows to that of the prompts. The prompts' family column
+    wins, unless the spec names one."""
+    family = declared.family if spec.family else of_prompts.family or declared.family
+    return of_prompts.with_repeats(*declared.repeats).model_copy(update={"family": family})
+
+
+def checked_columns(returned: Any, table: Table, rows: int) -> dict[str, list[Any]]:
+    """Turn what the function returned, a mapping or any library's data frame, into lists of plain
+    values. Refuse it unless it has just the table's value columns, each of `rows` valid cells."""
     if not isinstance(returned, Mapping) and not hasattr(returned, "columns"):
         raise InvalidInput(
             f"it returned a {type(returned).__name__}, not a mapping or a data frame"
@@ -79,27 +105,40 @@ def checked(returned: Any, table: Table, rows: int) -> dict[str, list[Any]]:
     columns = {}
     for name in names:
         try:
-            cells = returned[name].tolist() if hasattr(returned[name], "tolist") else returned[name]
-            columns[name] = [c.item() if hasattr(c, "item") else c for c in cells]
+            cells = _plain_values(returned[name])
         except (TypeError, ValueError, RuntimeError):
             raise InvalidInput(f"{name} is not a sequence of single values") from None
-        if len(columns[name]) != rows:
-            raise InvalidInput(f"it returned {len(columns[name])} of {name} for {rows} rows")
-        if wrong := [cell for cell in columns[name] if not _fits(cell, table.columns[name])]:
-            wanted = table.columns[name].levels or table.columns[name].type
+        if len(cells) != rows:
+            raise InvalidInput(f"it returned {len(cells)} of {name} for {rows} rows")
+        declared = table.columns[name]
+        if wrong := [cell for cell in cells if not _fits(cell, declared)]:
+            wanted = declared.levels or declared.type
             raise InvalidInput(f"{name} holds {wrong[0]!r:.60}, and is declared as {show(wanted)}")
+        columns[name] = cells
     return columns
 
 
+def _plain_values(column: Any) -> list[Any]:
+    """A list, array, series or tensor as a list of Python's own scalars."""
+    cells = column.tolist() if hasattr(column, "tolist") else column
+    return [cell.item() if hasattr(cell, "item") else cell for cell in cells]
+
+
 def _fits(cell: Any, column: Column) -> bool:
-    kinds = {"string": (str,), "boolean": (bool,), "integer": (int,), "number": (int, float)}
-    if type(cell) not in kinds[column.type] or cell not in (column.levels or [cell]):
+    """Whether a cell has the column's type and levels, and a number is finite and exact."""
+    types = {"string": (str,), "boolean": (bool,), "integer": (int,), "number": (int, float)}
+    if type(cell) not in types[column.type]:
         return False
-    return math.isfinite(cell) if type(cell) is float else type(cell) is str or abs(cell) < 2**53
+    if column.levels and cell not in column.levels:
+        return False
+    if type(cell) is float:
+        return math.isfinite(cell)
+    return type(cell) is str or abs(cell) < 2**53
 
 
 def distance(table: Table, stored: pl.DataFrame, found: dict[str, list[Any]]) -> float:
-    """Numbers are compared relative to their size, or to 1; all else must be equal."""
+    """The largest |stored − found| / max(|found|, 1) in the table's number columns. It is infinite
+    if any other value column differs at all."""
     gaps = [0.0]
     for name in table.values:
         if table.columns[name].type == "number":

@@ -24,7 +24,7 @@ _RUN = 8
 class Recording:
     name: str
     data: Array
-    sketch: str
+    minhash: str
     filled: dict[str, int] = field(default_factory=dict)
     """How many frames of each marker were interpolated."""
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
 from lawful_prereg.errors import InvalidInput, Problems, show
-from lawful_prereg.measure import kind_module
+from lawful_prereg.measure.registry import implementation_of, needs_of
 from lawful_prereg.plan.draft import Draft
 from lawful_prereg.plan.earlier import Earlier
 from lawful_prereg.plan.folders import find_model, local_folder
@@ -13,11 +13,14 @@ from lawful_prereg.plan.imports import local_files
 from lawful_prereg.plan.planner import Planner
 from lawful_prereg.seal.model_files import model_changes, pin_model_files
 from lawful_prereg.seal.pins import pinned_file_changes
-from lawful_prereg.spec.circuit import LawMeasurement
+from lawful_prereg.spec.circuit import Circuit, TorchModel
 from lawful_prereg.spec.input_checks import InputCheck
+from lawful_prereg.spec.laws import PythonLaw
+from lawful_prereg.spec.lenses import FitLens
 from lawful_prereg.spec.lock import Encoding, Finding, Lock, PinnedModel, Table, pack
-from lawful_prereg.spec.measurements import Measurement
+from lawful_prereg.spec.measurements import Measurement, Python
 from lawful_prereg.spec.protocol import LanguageModel, Protocol
+from lawful_prereg.spec.rating import Rating
 from lawful_prereg.spec.unions import MODEL, table_name
 
 FIELDS = (
@@ -28,6 +31,8 @@ FIELDS = (
 
 @dataclass(frozen=True)
 class Measured:
+    """The resolved measurements of a draft, and what was found while resolving them."""
+
     fields: dict[str, Any]
     """Those `FIELDS` of the lock, with a table for each measurement that could be planned."""
     findings: list[Finding]
@@ -41,45 +46,29 @@ def resolve_measured(draft: Draft, previous: Lock | None, problems: Problems) ->
     if previous and _same_inputs(draft, previous):  # Never resolve again what has not changed.
         standing = [f for f in previous.findings if f.check in get_args(InputCheck)]
         return Measured({name: getattr(previous, name) for name in FIELDS}, standing)
-    protocol, earlier, place = (
-        draft.protocol,
-        Earlier(draft.paths, previous),
-        draft.paths.name(draft.paths.draft),
-    )
+    protocol = draft.protocol
+    earlier = Earlier(draft.paths, previous)
+    place = draft.paths.name(draft.paths.draft)
     measured: dict[str, Any] = {"layers": {}, "models": {}, "tables": {}}
     recipes: dict[str, Any] = {}
     tokens: dict[str, Any] = {}
     planners: dict[str, Planner] = {}
     for model in sorted(protocol.models) or [MODEL]:
-        planner = planners[model] = Planner(_as_overridden(draft, model), earlier)
-        if any(map(_needs_model, protocol.measurements)):
+        planner = Planner(_as_overridden(draft, model), earlier)
+        planners[model] = planner
+        if any(needs_of(spec).language_model for spec in protocol.measurements):
             with problems.at():
-                measured["models"][model] = planner.pinned = _pin_model(planner, model, previous)
+                planner.pinned = _pin_model(planner, model, previous)
+                measured["models"][model] = planner.pinned
+        on_model = f" on {model}" if protocol.models else ""
         for spec in protocol.measurements:
-            if model in measured["models"] or not _needs_model(spec):
-                with problems.at(
-                    f"{place}: measurement {spec.id}{f' on {model}' * bool(protocol.models)}"
-                ):
-                    spec = protocol.measurement_on(spec.id, model)
-                    planner.tables[spec.id] = kind_module(spec.kind).plan(spec, planner)
-                    if protocol.models:
-                        _require_fits_several(spec, planner, model)
-
-        def own(name: str, model: str = model) -> str:
-            return table_name(name, model) if protocol.models else name
-
-        for name, table in planner.tables.items():
-            if protocol.models:
-                table = table.model_copy(update={"reads": _tables_read(table, planner)})
-                if table.model:
-                    name, table = own(name), table.model_copy(update={"part_of": name})
-            measured["tables"][name] = table
-        measured["layers"] |= {
-            own(name): found for name, found in sorted(planner.layer_sets.items())
-        }
-        tokens |= {
-            what + f" on {model}" * bool(protocol.models): v for what, v in planner.tokens.items()
-        }
+            if model in measured["models"] or not needs_of(spec).language_model:
+                with problems.at(f"{place}: measurement {spec.id}{on_model}"):
+                    _plan_measurement(spec.id, planner, model)
+        measured["tables"] |= _tables_for_lock(planner, model)
+        for name, layers in sorted(planner.layer_sets.items()):
+            measured["layers"][table_name(name, model) if protocol.models else name] = layers
+        tokens |= {what + on_model: found for what, found in planner.tokens.items()}
         recipes |= planner.recipes
     _require_alike(measured["tables"], problems)
     _require_same_spelling(planners, problems)
@@ -103,8 +92,34 @@ def resolve_measured(draft: Draft, previous: Lock | None, problems: Problems) ->
     return Measured(measured, _findings(planners), {"tokens": tokens, "examples": examples})
 
 
+def _plan_measurement(name: str, planner: Planner, model: str) -> None:
+    """Plan a measurement with one model's overrides, and add its table to the planner's."""
+    spec = planner.protocol.measurement_on(name, model)
+    table = implementation_of(spec).plan(planner)
+    if planner.protocol.models:
+        _require_fits_several(spec, table, planner, model)
+    planner.tables[name] = table
+
+
+def _tables_for_lock(planner: Planner, model: str) -> dict[str, Table]:
+    """One model's tables under their names in the lock. In a study of several models, a table
+    that uses the model is named MEASUREMENT--MODEL."""
+    if not planner.protocol.models:
+        return planner.tables
+    tables = {}
+    for name, table in planner.tables.items():
+        reads = _tables_read(table, planner)
+        if table.model:
+            part = table.model_copy(update={"reads": reads, "part_of": name})
+            tables[table_name(name, model)] = part
+        else:
+            tables[name] = table.model_copy(update={"reads": reads})
+    return tables
+
+
 def _findings(planners: dict[str, Planner]) -> list[Finding]:
-    """Those of all models. A chat variable has its use if any one model's template reads it."""
+    """The input checks' findings on all models, each once. A chat variable counts as unread only if
+    no model's template reads it."""
     found = [finding for planner in planners.values() for finding in planner.findings]
     unread = Counter(finding.subject for finding in found if finding.check == "unread_variable")
     return [
@@ -126,35 +141,29 @@ def _require_same_spelling(planners: dict[str, Planner], problems: Problems) -> 
                 )
 
 
-def _needs_model(spec: Measurement) -> bool:
-    if spec.kind == "python":
-        return spec.prompts
-    return spec.kind not in ("table", "rating") and not isinstance(spec, LawMeasurement)
-
-
-def _require_fits_several(spec: Measurement, planner: Planner, model: str) -> None:
-    """Refuse, and take back the table of, what a study of several models cannot measure."""
-    table, problem = planner.tables[spec.id], None
-    if table.lenses or spec.kind == "fit_lens":
-        problem = "a lens belongs to one model; give each model a study of its own"
-    elif spec.kind == "rating" and any(planner.tables[n].model for n in spec.sets.measurements()):
-        problem = "a rating's sets come from one model; give each model a study of its own"
-    elif not table.model and spec.id in planner.protocol.models[model].overrides.measurements:
-        problem = "it uses no model, so it has one table for all; remove its overrides"
-    if problem:
-        del planner.tables[spec.id]
-        raise InvalidInput(problem)
+def _require_fits_several(spec: Measurement, table: Table, planner: Planner, model: str) -> None:
+    """Refuse a measurement that a study of several models cannot make."""
+    if table.lenses or isinstance(spec, FitLens):
+        raise InvalidInput("a lens belongs to one model; give each model a study of its own")
+    if isinstance(spec, Rating) and any(planner.tables[n].model for n in spec.sets.measurements()):
+        raise InvalidInput(
+            "a rating's sets come from one model; give each model a study of its own"
+        )
+    if not table.model and spec.id in planner.protocol.models[model].overrides.measurements:
+        raise InvalidInput("it uses no model, so it has one table for all; remove its overrides")
 
 
 def _tables_read(table: Table, planner: Planner) -> list[str]:
     """Among several models, a table reads its own model's rows or, if it has none, all models'."""
-    models, names = [table.model] if table.model else sorted(planner.protocol.models), []
+    models = [table.model] if table.model else sorted(planner.protocol.models)
+    names = []
     for read in table.reads:
         names += [table_name(read, m) for m in models] if planner.tables[read].model else [read]
     return names
 
 
 def _as_overridden(draft: Draft, model: str) -> Draft:
+    """The draft with one model's overrides of the rendering and the layer sets applied."""
     if model not in draft.protocol.models:
         return draft
     overrides = draft.protocol.models[model].overrides
@@ -166,6 +175,7 @@ def _as_overridden(draft: Draft, model: str) -> Draft:
 
 
 def _require_alike(tables: dict[str, Table], problems: Problems) -> None:
+    """Refuse a measurement whose tables have different columns on different models."""
     shapes: dict[str, object] = {}
     for table in tables.values():
         shape = table.planned, {name: column.type for name, column in table.columns.items()}
@@ -176,23 +186,18 @@ def _require_alike(tables: dict[str, Table], problems: Problems) -> None:
 
 
 def _pin_model(planner: Planner, name: str, previous: Lock | None) -> PinnedModel:
-    paths, protocol = planner.draft.paths, planner.draft.protocol
+    """Find a language model, hash its files, and have the planner encode the prompts for it."""
+    paths = planner.draft.paths
+    protocol = planner.draft.protocol
     spec = protocol.models.get(name) or protocol.model
-    place = f"{paths.name(paths.draft)}: {'models.' * bool(protocol.models)}{name}"
+    key = f"models.{name}" if protocol.models else name
+    place = f"{paths.name(paths.draft)}: {key}"
     if spec is None:
         raise InvalidInput(f"{place}: is required, since a measurement needs one")
     if not isinstance(spec, LanguageModel):
         raise InvalidInput(f"{place}: a measurement on prompts needs a language model")
-    revision = spec.revision
-    if previous and name in previous.models:
-        before = previous.protocol.models.get(name) or previous.protocol.model
-        if isinstance(before, LanguageModel) and (before.id, before.revision) == (
-            spec.id,
-            revision,
-        ):
-            revision = previous.models[name].commit  # An amendment follows no moving branch.
     try:
-        folder, commit = find_model(paths, name, spec.id, revision)
+        folder, commit = find_model(paths, name, spec.id, _revision(spec, name, previous))
         from lawful_prereg.plan.fingerprint import earlier_copies, fingerprint
         from lawful_prereg.plan.inspect_model import inspect_model
 
@@ -200,7 +205,8 @@ def _pin_model(planner: Planner, name: str, previous: Lock | None) -> PinnedMode
         files = pin_model_files(folder)
     except InvalidInput as error:
         raise InvalidInput(f"{place}: {error}") from None
-    planner.take_model(fields := fields | {"name": name}, encoder)
+    fields = fields | {"name": name}
+    planner.take_model(fields, encoder)
     terms = sorted({term for prompt in planner.prompts for term in prompt.item.tracked})
     prompts = {
         p.item.id: Encoding(
@@ -220,25 +226,49 @@ def _pin_model(planner: Planner, name: str, previous: Lock | None) -> PinnedMode
     return pinned.model_copy(update={"copies": earlier_copies(paths, pinned)})
 
 
+def _revision(spec: LanguageModel, name: str, previous: Lock | None) -> str | None:
+    """The revision to fetch. An amendment that names the same model and revision as before keeps
+    the pinned commit, so that it follows no moving branch."""
+    if previous is None or name not in previous.models:
+        return spec.revision
+    before = previous.protocol.models.get(name) or previous.protocol.model
+    if (
+        isinstance(before, LanguageModel)
+        and before.id == spec.id
+        and before.revision == spec.revision
+    ):
+        return previous.models[name].commit
+    return spec.revision
+
+
 def _same_inputs(draft: Draft, lock: Lock) -> bool:
+    """Whether all that the lock's tables were resolved from is unchanged: the protocol's fields,
+    the manifests, the pinned files and their imports, and any local model."""
     now, then = draft.protocol, lock.protocol
-    manifests = [*now.manifests.prompts, *now.manifests.layers, *now.manifests.directions]
-    fields = ("model", "models", "lenses", "cohorts", "measurements")
-    local = (m for m in lock.models.values() if not m.commit)
-    folders = ((m, local_folder(draft.paths, m.name, m.id)) for m in local)
+    manifests = _measured_manifests(now)
+    imported = (name for file in _code_files(now) for name in local_files(draft.paths.root, file))
+    local_models = (model for model in lock.models.values() if not model.commit)
+    folders = ((model, local_folder(draft.paths, model.name, model.id)) for model in local_models)
     return (
-        all(getattr(now, field) == getattr(then, field) for field in fields)
-        and manifests
-        == [*then.manifests.prompts, *then.manifests.layers, *then.manifests.directions]
+        (now.model, now.models, now.lenses) == (then.model, then.models, then.lenses)
+        and (now.cohorts, now.measurements) == (then.cohorts, then.measurements)
+        and manifests == _measured_manifests(then)
         and all(draft.sources[name].digest == lock.sources[name].digest for name in manifests)
         and not any(pinned_file_changes(draft.paths, lock))
-        and all({*local_files(draft.paths.root, f)} <= lock.files.keys() for f in _code(now))
+        and all(name in lock.files for name in imported)
         and not any(any(model_changes(m, folder)) for m, folder in folders if folder.is_dir())
     )
 
 
-def _code(protocol: Protocol) -> list[str]:
-    """The Python files that a protocol names. They may import one that is new since the lock."""
-    holders = [protocol.model, *(getattr(spec, "law", None) for spec in protocol.measurements)]
-    named = [spec.file for spec in protocol.measurements if spec.kind == "python"]
-    return named + [file for holder in holders if (file := getattr(holder, "code", None))]
+def _measured_manifests(protocol: Protocol) -> list[str]:
+    """The manifests that rows depend on, which are all but those of endpoints."""
+    manifests = protocol.manifests
+    return [*manifests.prompts, *manifests.layers, *manifests.directions]
+
+
+def _code_files(protocol: Protocol) -> list[str]:
+    """The Python files that a protocol names: its functions, its network and its laws."""
+    functions = [spec.file for spec in protocol.measurements if isinstance(spec, Python)]
+    network = [protocol.model.code] if isinstance(protocol.model, TorchModel) else []
+    laws = [spec.law for spec in protocol.measurements if isinstance(spec, Circuit)]
+    return functions + network + [law.code for law in laws if isinstance(law, PythonLaw)]

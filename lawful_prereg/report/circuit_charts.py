@@ -3,33 +3,35 @@
 from collections.abc import Iterator
 from typing import Any
 
+from lawful_prereg.endpoints.circuits.results import FoundCircuit, LawSummary
+from lawful_prereg.endpoints.circuits.tables import Row
 from lawful_prereg.report.charts import Chart, Curves, Grid, Series, Strip, Strips
 from lawful_prereg.report.text import level
-from lawful_prereg.text import Json
 
 
-def circuit_charts(name: str, found: Json, components: list[str]) -> list[Chart]:
-    rows = found["pooled"]
-    charts = [
-        Chart(f"measurement.{name}.{c.name}", f"{c.caption} Test recordings, pooled.", c.panels)
-        for c in _charts(rows)
-    ]
-    if (search := found.get("search")) and search["circuits"]:
+def circuit_charts(name: str, summary: LawSummary, components: list[str]) -> list[Chart]:
+    """The figures of the law measurement `name`. `components` names all of the network's."""
+    charts = []
+    if "search" in summary and summary["search"]["circuits"]:
+        grid = _membership_grid(summary["search"]["circuits"], components)
         caption = "The circuit that the search recordings gave at each tau."
-        charts.insert(
-            0, Chart(f"measurement.{name}.circuit", caption, [_members(search, components)])
-        )
+        charts.append(Chart(f"measurement.{name}.circuit", caption, [grid]))
+    for chart in _pooled_charts(summary["pooled"]):
+        caption = f"{chart.caption} Test recordings, pooled."
+        charts.append(Chart(f"measurement.{name}.{chart.name}", caption, chart.panels))
     return charts
 
 
-def _members(search: Json, names: list[str]) -> Grid:
-    circuits = [circuit["components"] for circuit in search["circuits"]]
-    values = [[int(name in circuit) for circuit in circuits] for name in names]
-    taus = [level(circuit["tau"]) for circuit in search["circuits"]]
-    return Grid("tau", "component", taus, names, values, "")
+def _membership_grid(circuits: list[FoundCircuit], components: list[str]) -> Grid:
+    """Components by taus, with 1 where a component is in that tau's circuit."""
+    values = [[int(name in circuit["components"]) for circuit in circuits] for name in components]
+    taus = [level(circuit["tau"]) for circuit in circuits]
+    return Grid("tau", "component", taus, components, values, "")
 
 
-def _charts(rows: list[Json]) -> Iterator[Chart]:
+def _pooled_charts(rows: list[Row]) -> Iterator[Chart]:
+    """A chart for each group of columns that the rows have values in."""
+
     def column(name: str) -> list[Any]:
         return [row[name] for row in rows]
 
@@ -55,11 +57,13 @@ def _charts(rows: list[Json]) -> Iterator[Chart]:
         yield Chart("probes", caption, [Strips("R²", strips)])
 
 
-def _marked(rows: list[Json], key: str) -> list[str]:
-    return [f"{'★ ' * bool(row['in_circuit'])}{row[key]}" for row in rows]
+def _marked(rows: list[Row], key: str) -> list[str]:
+    """Each row's level of `key`, with a star before those in the circuit."""
+    return [f"★ {row[key]}" if row["in_circuit"] else str(row[key]) for row in rows]
 
 
-def _by_tau(rows: list[Json]) -> Chart:
+def _by_tau(rows: list[Row]) -> Chart:
+    """The circuits' scores and their controls against tau, beside the unpatched score."""
     taus = [row["tau"] for row in rows]
     series = [
         Series(name, taus, [row[name] for row in rows])

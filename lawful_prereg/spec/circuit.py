@@ -1,7 +1,7 @@
 """A PyTorch network with named components, and the measurements that hold it against a law."""
 
 import itertools
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -41,6 +41,7 @@ class EncoderLayers(Spec):
 
     @property
     def components(self) -> list[str]:
+        """The names of each layer's heads and MLP, in order."""
         parts = [*(f"h{head}" for head in range(self.heads)), "MLP"]
         return [f"{layer}.{part}" for layer in self.modules for part in parts]
 
@@ -66,6 +67,7 @@ class AttentionHeads(Spec):
 
     @property
     def components(self) -> list[str]:
+        """The names of the heads."""
         return [f"{self.name}.h{head}" for head in range(self.heads)]
 
 
@@ -78,6 +80,7 @@ class Mlp(Spec):
 
     @property
     def components(self) -> list[str]:
+        """The MLP's name, alone."""
         return [f"{self.name}.MLP"]
 
 
@@ -107,6 +110,7 @@ class TorchModel(Spec):
 
     @property
     def components(self) -> list[str]:
+        """The names of all heads and MLPs. A component's number is its place in this list."""
         return [name for block in self.blocks for name in block.components]
 
     @property
@@ -117,13 +121,18 @@ class TorchModel(Spec):
 
     @property
     def probed(self) -> list[str]:
-        layers = [n for b in self.blocks if isinstance(b, EncoderLayers) for n in b.modules]
-        names = self.components
-        mlps = [n for n in names if not is_head(n) and n.replace(".MLP", ".h0") in names]
-        return [*names, *(f"{n}.input" for n in layers), *(f"{n}.ablated" for n in mlps)]
+        """The sites of a probe: each component, each encoder layer's input, and each MLP again
+        with its block's heads ablated."""
+        encoders = (block for block in self.blocks if isinstance(block, EncoderLayers))
+        inputs = [f"{layer}.input" for block in encoders for layer in block.modules]
+        components = self.components
+        mlps = (name for name in components if not is_head(name))
+        ablated = [f"{mlp}.ablated" for mlp in mlps if mlp.replace(".MLP", ".h0") in components]
+        return [*components, *inputs, *ablated]
 
 
 def is_head(component: str) -> bool:
+    """Whether a component's name is that of a head, and not of an MLP."""
     return not component.endswith(".MLP")
 
 
@@ -149,6 +158,11 @@ class Circuit(Spec):
     controls: int = Field(default=10, ge=2, le=1000)
     """Draws of the control, in which each sample is patched from another recording."""
 
+    @property
+    def search_id(self) -> str:
+        """The measurement that holds the search, which is this one."""
+        return self.id
+
 
 class OnCircuit(Spec):
     """A measurement on the test recordings of an earlier `circuit`, and on one of its circuits."""
@@ -157,6 +171,11 @@ class OnCircuit(Spec):
     of: Name
     tau: Tau | None = None
     """By default its last."""
+
+    @property
+    def search_id(self) -> str:
+        """The measurement that holds the search."""
+        return self.of
 
 
 class CircuitResponse(OnCircuit):
@@ -172,8 +191,9 @@ class CircuitResponse(OnCircuit):
 
     @property
     def grid(self) -> list[float]:
-        halves = [round((low + high) / 2, 12) for low, high in itertools.pairwise(self.alphas)]
-        return sorted({*self.alphas, *(halves if self.midpoints else ())})
+        """The alphas that are measured, in rising order, with any midpoints."""
+        between = [round((low + high) / 2, 12) for low, high in itertools.pairwise(self.alphas)]
+        return sorted({*self.alphas, *(between if self.midpoints else ())})
 
 
 class CircuitAttention(OnCircuit):
@@ -192,5 +212,22 @@ class CircuitProbe(OnCircuit):
 
 
 LawMeasurement = Circuit | CircuitResponse | CircuitAttention | CircuitProbe
+LawKind = Literal["circuit", "circuit_response", "circuit_attention", "circuit_probe"]
 JOINT = "circuit"
 """The row for the circuit's heads together."""
+
+
+class LawInputs(Spec):
+    """A law measurement's `job` in the lock: all that its rows depend on besides its own spec, so
+    that the table's binding covers it."""
+
+    resolvable: float | None = None
+    """The largest |alpha| that a radar resolves. It is left out where there is no such limit."""
+    search: dict[str, str]
+    test: dict[str, str]
+    """Each recording's MinHash, by its name."""
+    circuit: dict[str, Any]
+    model: dict[str, Any]
+    """The specs of the search and of the network."""
+    files: dict[str, str]
+    """The digest of each pinned file."""

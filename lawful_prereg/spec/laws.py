@@ -39,20 +39,22 @@ class Point(Spec):
 
 
 def _six_points() -> list[Point]:
-    arm, leg = ("shoulder", "upper_arm", "forearm", "hand"), ("thigh", "shank", "foot")
+    """Head, trunk, arms and legs, with the marker names of Vicon's Plug-in Gait."""
+    trunk_markers = ["C7", "T10", "CLAV", "STRN", "LFWT", "RFWT", "LBWT", "RBWT"]
     points = [
-        ("head", ["head"], ["LFHD", "RFHD", "LBHD", "RBHD"]),
-        (
-            "trunk",
-            ["torso", "pelvis"],
-            ["C7", "T10", "CLAV", "STRN", "LFWT", "RFWT", "LBWT", "RBWT"],
-        ),
+        {"name": "head", "segments": ["head"], "markers": ["LFHD", "RFHD", "LBHD", "RBHD"]},
+        {"name": "trunk", "segments": ["torso", "pelvis"], "markers": trunk_markers},
     ]
-    for limb, parts, markers in (("arm", arm, "SHO ELB FRM WRA"), ("leg", leg, "THI KNE SHN ANK")):
-        for side in ("left", "right"):
-            own = [side[0].upper() + marker for marker in markers.split()]
-            points.append((f"{side}_{limb}", [f"{side}_{part}" for part in parts], own))
-    return [Point.model_validate({"name": n, "segments": s, "markers": m}) for n, s, m in points]
+    limbs = [
+        ("arm", ["shoulder", "upper_arm", "forearm", "hand"], ["SHO", "ELB", "FRM", "WRA"]),
+        ("leg", ["thigh", "shank", "foot"], ["THI", "KNE", "SHN", "ANK"]),
+    ]
+    for limb, parts, markers in limbs:
+        for side, initial in (("left", "L"), ("right", "R")):
+            segments = [f"{side}_{part}" for part in parts]
+            sided = [initial + marker for marker in markers]
+            points.append({"name": f"{side}_{limb}", "segments": segments, "markers": sided})
+    return [Point.model_validate(point) for point in points]
 
 
 class Doppler(Spec):

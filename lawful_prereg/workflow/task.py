@@ -1,79 +1,70 @@
-"""Taking one table from wherever it had got to, to its seal."""
+"""Taking one table from wherever it had got to, to its seal, on one rank or several."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from lawful_prereg.errors import RunFailed
+from lawful_prereg.measure.tasks.base import Task
 from lawful_prereg.spec.ledger import Environment
-from lawful_prereg.store.records import Piece, Records
-from lawful_prereg.workflow.crew import Crew
+from lawful_prereg.workflow.distributed import ProcessGroup
 
 OnProgress = Callable[[str, int, int], None]
 """Gets a measurement, its rows stored and its rows planned: once the model is loaded, and after
 each chunk."""
 
 
-class Rechecked(NamedTuple):
-    difference: float
-    agrees: bool
+def lead(
+    task: Task, group: ProcessGroup, here: Environment, progress: OnProgress
+) -> dict[str, Any]:
+    """On rank 0: share out a table's missing chunks, store them in order, and seal the table.
 
-
-class Task(ABC):
-    """How a table is computed: by the engine, by circuit patching, or by the user's function."""
-
-    records: Records
-
-    @abstractmethod
-    def recheck(self) -> Rechecked | None:
-        """Compare some stored output with what this process gives, if any can be compared."""
-
-    def prepare(self) -> None:  # noqa: B027
-        """Compute and store whatever comes before the chunks, or read it back."""
-
-    @abstractmethod
-    def pieces(self, chunk: int, first: bool) -> list[Piece]:
-        """A chunk's files, its rows last. A process checks its `first` against the plain path."""
-
-    def finish(self) -> dict[str, Any]:
-        """Store whatever follows from all the chunks, and say anything more about the run."""
-        return {}
-
-
-def lead(task: Task, crew: Crew, here: Environment, progress: OnProgress) -> dict[str, Any]:
-    records, missing = task.records, task.records.missing()
-    if missing and records.progress.files and (changed := records.changed_since(here)):
-        _recheck(task, changed)
+    `here` describes this process's device and libraries. Returns the table's entry in the result
+    of `run`: its rows, and the largest difference that the self-check found.
+    """
+    records = task.records
+    missing = records.missing()
+    if missing and records.progress.files:
+        _recheck_if_moved(task, here)
     task.prepare()
-    stored, gaps = records.stored_rows(), []
-    for pieces in crew.computed(crew.told(missing), task.pieces):
+    stored_rows = records.stored_rows()
+    self_checks = []
+    group.broadcast(missing)
+    for pieces in group.gather_chunks(missing, task.compute_chunk):
         for piece in pieces:
             records.commit(piece)
-        rows = pieces[-1]
-        gaps += [] if rows.self_check is None else [rows.self_check]
-        stored += len(records.table.span(rows.chunk or 0))
-        progress(records.measurement, stored, records.table.rows)
-    more = task.finish()
+        rows_piece = pieces[-1]
+        if rows_piece.self_check is not None:
+            self_checks.append(rows_piece.self_check)
+        stored_rows += len(records.table.span(rows_piece.chunk or 0))
+        progress(records.measurement, stored_rows, records.table.rows)
+    extra = task.finish()
     records.seal()
-    return {"rows": records.table.rows, "self_check": max(gaps, default=None)} | more
+    return {"rows": records.table.rows, "self_check": max(self_checks, default=None), **extra}
 
 
-def follow(make: Callable[[], Task], crew: Crew) -> None:
-    """The task is made only once rank 0 has stored all that it needs."""
-    if len(missing := crew.told(None)) > crew.rank:
-        (task := make()).prepare()
-        for _ in crew.computed(missing, task.pieces):
-            raise AssertionError("only rank 0 is given chunks")
+def follow(make_task: Callable[[], Task], group: ProcessGroup) -> None:
+    """On any other rank: compute this rank's share of a table's chunks, and send them to rank 0.
+
+    The task is made only after the broadcast, when rank 0 has stored all that `prepare` reads.
+    """
+    missing: list[int] = group.broadcast([])
+    if len(missing) > group.rank:
+        task = make_task()
+        task.prepare()
+        group.send_chunks(missing, task.compute_chunk)
 
 
-def _recheck(task: Task, changed: list[str]) -> None:
-    """Output from another device or other libraries joins this only if the two agree."""
-    if (rechecked := task.recheck()) is None:
+def _recheck_if_moved(task: Task, here: Environment) -> None:
+    """If the stored parts came from another device or other libraries, require that this process
+    agrees with them, and note that in the ledger."""
+    changed = task.records.changed_since(here)
+    rechecked = task.recheck() if changed else None
+    if rechecked is None:
         return
-    gap, agrees = rechecked
-    if not agrees:
+    if not rechecked.agrees:
         raise RunFailed(
-            f"{task.records.measurement}: this run differs by {gap:.3g} from what was stored with "
-            f"other {', '.join(changed)}, so it stored nothing more. Resume where it began"
+            f"{task.records.measurement}: this run differs by {rechecked.difference:.3g} from what "
+            f"was stored with other {', '.join(changed)}, so it stored nothing more. Resume where "
+            "it began"
         )
-    task.records.note_recheck(changed, gap)
+    task.records.note_recheck(changed, rechecked.difference)

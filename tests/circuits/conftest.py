@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
-from lawful_prereg.measure.circuits.patching.bench import Rig
 from lawful_prereg.measure.circuits.patching.network import Network
+from lawful_prereg.measure.circuits.patching.session import PatchingConfig
 from lawful_prereg.physics.doppler import DopplerLaw
 from lawful_prereg.spec.protocol import Protocol
 
@@ -19,17 +19,19 @@ PLANTED = Path(__file__).with_name("planted.py")
 
 @pytest.fixture(scope="session")
 def shipped():
-    """The shipped study's protocol and law, and its network on a rig."""
+    """The shipped study's protocol and law, and the config that patches its network."""
     protocol = Protocol.model_validate(json.loads((ROOT / "protocols/doppler.json").read_text()))
     spec, law = protocol.measurements[0], DopplerLaw(protocol.measurements[0].law)
 
-    def rig(semantics="hold", trained=True):
+    def config(semantics="hold", trained=True):
         module = runpy.run_path(str(ROOT / protocol.model.code))["Network"]()
         if trained:
             module.load_state_dict(load_file(ROOT / protocol.model.weights))
-        return Rig(Network(module, protocol.model.blocks), law.observe_network, semantics)
+        return PatchingConfig(
+            Network(module, protocol.model.blocks), law.observe_network, semantics
+        )
 
-    return SimpleNamespace(root=ROOT, protocol=protocol, spec=spec, law=law, rig=rig)
+    return SimpleNamespace(root=ROOT, protocol=protocol, spec=spec, law=law, config=config)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from lawful_prereg.endpoints.circuits import consistency
 from lawful_prereg.endpoints.circuits.search import nested_search
 from lawful_prereg.endpoints.circuits.trace import Scorer
 from lawful_prereg.errors import InvalidInput
-from lawful_prereg.measure.circuits.patching.bench import Bench
+from lawful_prereg.measure.circuits.patching.session import PatchingSession
 from lawful_prereg.physics.doppler import SURFACE, DopplerLaw
 from lawful_prereg.physics.law import observed
 from lawful_prereg.physics.radar import spectra
@@ -32,8 +32,10 @@ def baselines(law, alphas, recordings, network):
 
 
 def scored(shipped, recordings, **options):
-    rig = shipped.rig(**options).plain
-    found = baselines(shipped.law, shipped.spec.alphas, recordings, lambda x: Bench(rig, x).base)
+    config = shipped.config(**options).plain
+    found = baselines(
+        shipped.law, shipped.spec.alphas, recordings, lambda x: PatchingSession(config, x).base
+    )
     return Scorer(shipped.spec, found).m0, consistency.gain(found["base"], found["law_base"])
 
 
@@ -119,7 +121,7 @@ def test_c3d_and_numpy_files_give_the_same_recording(tmp_path):
     npy = load(tmp_path / "a.npy", units="cm", rate=160.0, up="y")
     assert c3d.data[0] == pytest.approx(WALK, abs=1e-5)
     assert npy.data[0] == pytest.approx(WALK)
-    assert same_content(c3d.sketch, npy.sketch)
+    assert same_content(c3d.minhash, npy.minhash)
 
 
 @pytest.mark.parametrize(

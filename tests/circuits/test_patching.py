@@ -8,8 +8,8 @@ from torch import nn
 
 from lawful_prereg.errors import InvalidInput
 from lawful_prereg.measure.circuits.patching import cached, probes
-from lawful_prereg.measure.circuits.patching.bench import Bench, Rig
 from lawful_prereg.measure.circuits.patching.network import Network
+from lawful_prereg.measure.circuits.patching.session import PatchingConfig, PatchingSession
 from lawful_prereg.spec.circuit import AttentionHeads, EncoderLayers, Mlp
 
 SEMANTICS = ["hold", "recompute"]
@@ -39,8 +39,10 @@ class Stack(nn.Module):
         return self.out(self.encoder(self.embed(x.transpose(0, 1)), **masks)[-1])
 
 
-def rig_of(module, semantics, blocks=STACK):
-    return Rig(Network(copy.deepcopy(module), blocks), lambda out: out[:, 0], semantics, batch=3)
+def config_of(module, semantics, blocks=STACK):
+    return PatchingConfig(
+        Network(copy.deepcopy(module), blocks), lambda out: out[:, 0], semantics, batch=3
+    )
 
 
 @torch.no_grad()
@@ -78,19 +80,21 @@ def by_hand(module, patched, hold, half=None):
 @pytest.mark.parametrize("semantics", SEMANTICS)
 def test_both_paths_match_a_transformer_written_out_for_every_set(semantics):
     module = Stack()
-    rig = rig_of(module, semantics)
-    benches = [(b := Bench(r, BASE), b.sources(MOVED)) for r in (rig, rig.plain)]
+    config = config_of(module, semantics)
+    sessions = [(b := PatchingSession(r, BASE), b.sources(MOVED)) for r in (config, config.plain)]
     for size in range(7):
         for patched in map(frozenset, itertools.combinations(range(6), size)):
             wanted = by_hand(module, patched, semantics == "hold")
-            for bench, sources in benches:
-                assert bench.patch(patched, sources) == pytest.approx(wanted, abs=1e-5)
+            for session, sources in sessions:
+                assert session.patch(patched, sources) == pytest.approx(wanted, abs=1e-5)
 
 
 @pytest.mark.parametrize("semantics", SEMANTICS)
 def test_qk_and_val_match_a_transformer_written_out(semantics):
     module, cases = Stack(), [frozenset({0}), frozenset({1, 4})]
-    found = Bench(rig_of(module, semantics), BASE).halves(MOVED, [(c, frozenset()) for c in cases])
+    found = PatchingSession(config_of(module, semantics), BASE).patch_qk_val(
+        MOVED, [(c, frozenset()) for c in cases]
+    )
     wanted = [
         [by_hand(module, c, semantics == "hold", h) for h in ("qk", "val", None)] for c in cases
     ]
@@ -100,35 +104,35 @@ def test_qk_and_val_match_a_transformer_written_out(semantics):
 @pytest.mark.parametrize("options", list(itertools.product([True, False], repeat=3)))
 def test_any_encoder_stack_works_as_it_is(options):
     module = Stack(*options).eval()
-    rig = rig_of(module, "recompute")
-    fast, plain = Bench(rig, BASE), Bench(rig.plain, BASE)
+    config = config_of(module, "recompute")
+    fast, plain = PatchingSession(config, BASE), PatchingSession(config.plain, BASE)
     with torch.no_grad():
         assert fast.base == pytest.approx(module(torch.tensor(BASE))[:, 0].numpy(), abs=1e-5)
     for patched in map(frozenset, ({1}, {1, 5}, {0, 1, 3}, {2, 4})):
         wanted = plain.patch(patched, plain.sources(MOVED))
         assert fast.patch(patched, fast.sources(MOVED)) == pytest.approx(wanted, abs=1e-5)
-    halves = fast.halves(BASE, [(frozenset({0, 3}), frozenset())])
+    halves = fast.patch_qk_val(BASE, [(frozenset({0, 3}), frozenset())])
     assert halves[0] == pytest.approx(np.tile(fast.base, (3, 1)), abs=1e-5)
 
 
 def test_the_identities_of_patching():
     outputs = {}
     for semantics in SEMANTICS:
-        bench = Bench(rig_of(Stack(), semantics), BASE)
-        sources = bench.sources(MOVED)
-        assert (bench.patch(frozenset(), sources) == bench.base).all()
-        assert (bench.patch(frozenset({1, 5}), bench.sources(BASE)) == bench.base).all()
-        outputs[semantics] = bench.patch(EVERYTHING, sources)
-        assert np.abs(outputs[semantics] - bench.unpatched(sources)).max() > 0.01
+        session = PatchingSession(config_of(Stack(), semantics), BASE)
+        sources = session.sources(MOVED)
+        assert (session.patch(frozenset(), sources) == session.base).all()
+        assert (session.patch(frozenset({1, 5}), session.sources(BASE)) == session.base).all()
+        outputs[semantics] = session.patch(EVERYTHING, sources)
+        assert np.abs(outputs[semantics] - session.unpatched(sources)).max() > 0.01
     assert (outputs["hold"] == outputs["recompute"]).all()
 
 
 @pytest.mark.parametrize(("semantics", "patched"), [("hold", range(7)), ("recompute", [6])])
 def test_patching_the_embedding_too_gives_the_counterfactual_output(semantics, patched):
     blocks = [*STACK, Mlp(kind="mlp", name="input", module="embed")]
-    bench = Bench(rig_of(Stack(), semantics, blocks), BASE)
-    sources = bench.sources(MOVED)
-    assert bench.patch(frozenset(patched), sources) == pytest.approx(bench.unpatched(sources))
+    session = PatchingSession(config_of(Stack(), semantics, blocks), BASE)
+    sources = session.sources(MOVED)
+    assert session.patch(frozenset(patched), sources) == pytest.approx(session.unpatched(sources))
 
 
 @pytest.mark.parametrize("semantics", SEMANTICS)
@@ -137,9 +141,9 @@ def test_pooling_matches_the_plain_path_whatever_is_remembered(
     shipped, monkeypatch, semantics, kept
 ):
     monkeypatch.setattr(cached, "_KEPT", kept)
-    random, rig = np.random.default_rng(1), shipped.rig(semantics)
+    random, config = np.random.default_rng(1), shipped.config(semantics)
     base, moved = random.normal(size=(2, 2, 32, 6, 3)) + np.array([5, 0, 0])
-    fast, plain = Bench(rig, base), Bench(rig.plain, base)
+    fast, plain = PatchingSession(config, base), PatchingSession(config.plain, base)
     sources = fast.sources(moved), plain.sources(moved)
     assert (fast.patch(frozenset(), sources[0]) == fast.base).all()
     sets = [np.flatnonzero(random.random(18) < share).tolist() for share in np.linspace(0.1, 1, 8)]
@@ -147,14 +151,18 @@ def test_pooling_matches_the_plain_path_whatever_is_remembered(
         wanted = plain.patch(patched, sources[1])
         assert fast.patch(patched, sources[0]) == pytest.approx(wanted, abs=2e-3)
     cases = [(frozenset({2, 11}), frozenset({12, 17}))]
-    assert fast.halves(moved, cases) == pytest.approx(plain.halves(moved, cases), abs=2e-3)
+    assert fast.patch_qk_val(moved, cases) == pytest.approx(
+        plain.patch_qk_val(moved, cases), abs=2e-3
+    )
 
 
 def test_probe_features_are_the_components_own():
     module = Stack().eval()
-    rig = rig_of(module, "hold")
-    means = probes.head_means(rig, BASE)
-    found = probes.features(rig, BASE, lambda _, a, n: a.reshape(25 * n // 5, -1), means, {0, 2, 4})
+    config = config_of(module, "hold")
+    means = probes.head_means(config, BASE)
+    found = probes.features(
+        config, BASE, lambda _, a, n: a.reshape(25 * n // 5, -1), means, {0, 2, 4}
+    )
     assert means["L0"] == pytest.approx(np.hstack([found["L0.h0"], found["L0.h1"]]).mean(0))
     assert (found["circuit"] == np.hstack([found["L0.h0"], found["L1.h1"]])).all()
     with torch.no_grad():
@@ -177,4 +185,4 @@ def test_probe_features_are_the_components_own():
 )
 def test_a_misnamed_component_is_refused(block, message):
     with pytest.raises(InvalidInput, match=message):
-        Bench(rig_of(Stack(), "hold", [block]), BASE)
+        PatchingSession(config_of(Stack(), "hold", [block]), BASE)

@@ -11,7 +11,7 @@ from lawful_prereg import Workspace
 from lawful_prereg.engine import runner
 from lawful_prereg.errors import InvalidInput, Refused, RunFailed
 from lawful_prereg.measure.circuits import search as circuit
-from lawful_prereg.measure.circuits.patching.bench import Rig
+from lawful_prereg.measure.circuits.patching.session import PatchingConfig
 from lawful_prereg.stats.sketch import drawn_from, row_hashes
 from lawful_prereg.store.records import Records
 
@@ -120,19 +120,19 @@ def test_an_interrupted_run_resumes_to_the_same_bytes(workspace, planted, monkey
 
 @pytest.mark.parametrize("rows", [0, 7])
 def test_a_resume_elsewhere_rechecks_what_is_stored(workspace, planted, monkeypatch, rows):
-    def dying(job, rig, chunk):
+    def dying(task, config, chunk):
         if chunk == rows // 7:
             raise KeyboardInterrupt
-        return outputs(job, rig, chunk)
+        return outputs(task, config, chunk)
 
     workspace.freeze(planted())
-    outputs, observed = circuit.CircuitJob.outputs, Rig.observed
+    outputs, observed = circuit.SearchTask.outputs, PatchingConfig.observed
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(circuit.CircuitJob, "outputs", dying)
+        patch.setattr(circuit.SearchTask, "outputs", dying)
         workspace.run("study")
     monkeypatch.setattr(runner, "describe_device", lambda _: {"device": "another"})
     with monkeypatch.context() as patch, pytest.raises(RunFailed, match="Resume where it began"):
-        patch.setattr(Rig, "observed", lambda *given: observed(*given) * 1.01)
+        patch.setattr(PatchingConfig, "observed", lambda *given: observed(*given) * 1.01)
         workspace.run("study")
     workspace.run("study")
     assert '"recheck"' in (workspace.root / "protocols/study.frozen/ledger.jsonl").read_text()
@@ -144,7 +144,7 @@ def test_a_trace_that_does_not_follow_the_rule_is_refused(workspace, planted, mo
         return circuit.Trace.search(trace)
 
     workspace.freeze(planted())
-    monkeypatch.setattr(circuit._Growing, "search", overlooking)
+    monkeypatch.setattr(circuit._GrowingTrace, "search", overlooking)
     with pytest.raises(Refused, match="not the search's"):
         workspace.run("study")
 
@@ -169,8 +169,8 @@ def test_only_run_and_a_trusting_replay_execute_pinned_code(workspace, planted):
 def test_replay_finds_outputs_that_the_network_did_not_give(workspace, planted, monkeypatch):
     workspace.freeze(planted())
     with monkeypatch.context() as patch:
-        honest = circuit.Perturbed.patch
-        patch.setattr(circuit.Perturbed, "patch", lambda *given: honest(*given) * 1.01)
+        honest = circuit.Counterfactuals.patch
+        patch.setattr(circuit.Counterfactuals, "patch", lambda *given: honest(*given) * 1.01)
         patch.setattr(circuit, "require_plain", lambda *_: 0.0)
         workspace.run("study")
     with pytest.raises(Refused, match="differs by"):

@@ -109,7 +109,7 @@ def test_only_the_gate_makes_a_frozen():
 
 
 def test_reformatting_is_no_change(frozen):
-    """Pitfall 25: key order, indentation, 10.0 for 10, a byte-order mark and Git's line ends."""
+    """Key order, indentation, 10.0 for 10, a byte-order mark and Git's line ends."""
     for path in frozen.root.rglob("*.json"):
         text = json.dumps(read_json(path), sort_keys=True, indent=3, ensure_ascii=False)
         if path.parent.name != "model":

@@ -20,27 +20,31 @@ Score = Callable[[Floats, Floats], Floats]
 
 
 def slopes(base: Numbers, perturbed: Numbers) -> Floats:
-    """Of [..., samples] on [samples], with no intercept."""
+    """The least-squares slopes through the origin, [...], of `perturbed`, [..., samples], on
+    `base`, [samples]."""
     base = base.astype(np.float64)
-    if not (size := (base * base).sum()):
+    sum_of_squares = (base * base).sum()
+    if not sum_of_squares:
         raise Undefined("the observable is 0 for every unperturbed sample, so it has no slope")
-    return np.asarray((perturbed * base).sum(axis=-1) / size)
+    return np.asarray((perturbed * base).sum(axis=-1) / sum_of_squares)
 
 
-def _varying(law: Floats) -> Floats:
+def _require_varying(law: Floats) -> None:
     if np.ptp(law) <= 1e-6 * np.abs(law).max():  # Outputs are stored in float32.
         raise Undefined("the law's response is the same at every alpha, so nothing can be scored")
-    return law
 
 
 def r2(network: Floats, law: Floats) -> Floats:
-    spread = ((_varying(law) - law.mean()) ** 2).sum()
+    """R² of the network's slopes, [..., alphas], as a prediction of the law's, [alphas]."""
+    _require_varying(law)
+    spread = ((law - law.mean()) ** 2).sum()
     return np.asarray(1 - ((network - law) ** 2).sum(axis=-1) / spread)
 
 
 def worst_error(network: Floats, law: Floats) -> Floats:
-    """1 less the largest error, in halves of the law's range."""
-    return np.asarray(1 - 2 * np.abs(network - law).max(axis=-1) / np.ptp(_varying(law)))
+    """1 − max |network − law| / (half the law's range), over the alphas on the last axis."""
+    _require_varying(law)
+    return np.asarray(1 - 2 * np.abs(network - law).max(axis=-1) / np.ptp(law))
 
 
 SCORES: dict[str, Score] = {"r2": r2, "worst_error": worst_error}
@@ -73,9 +77,9 @@ def correlations(network: Sequence[Numbers], law: Sequence[Numbers]) -> Floats:
 
 
 def explained(predicted: Sequence[Numbers], true: Sequence[Numbers]) -> Floats:
-    """[recordings, ...]: 1 − mean squared error / the variance over all recordings. Their mean
-    is R²."""
-    variance = _moments(true)[1]
+    """Each recording's 1 − mean squared error / (the variance of `true` over all recordings). Their
+    mean is R². From [..., samples] and [samples] for each recording, to [recordings, ...]."""
+    _, variance = _moments(true)
     errors = [(p.astype(np.float64) - t) ** 2 for p, t in zip(predicted, true, strict=True)]
     return np.array([1 - error.mean(axis=-1) / variance for error in errors])
 
@@ -85,16 +89,18 @@ def domain(alphas: Floats, errors: Floats, tolerance: float) -> tuple[float, flo
     within the tolerance. It ends where the alphas do."""
     if not alphas[0] <= 1 <= alphas[-1]:
         return None
-    if abs(at_one := float(np.interp(1, alphas, errors))) > tolerance:
+    at_one = float(np.interp(1, alphas, errors))
+    if abs(at_one) > tolerance:
         return None
 
     def end(outwards: NDArray[np.intp]) -> float:
+        """Walk from alpha = 1 through these indices, to where the error crosses the tolerance."""
         alpha, error = 1.0, at_one
-        for beyond, there in zip(alphas[outwards], errors[outwards], strict=True):
-            if abs(there) > tolerance:
-                share = (np.copysign(tolerance, there) - error) / (there - error)
-                return float(alpha + share * (beyond - alpha))
-            alpha, error = float(beyond), float(there)
+        for next_alpha, next_error in zip(alphas[outwards], errors[outwards], strict=True):
+            if abs(next_error) > tolerance:
+                share = (np.copysign(tolerance, next_error) - error) / (next_error - error)
+                return float(alpha + share * (next_alpha - alpha))
+            alpha, error = float(next_alpha), float(next_error)
         return alpha
 
     return end(np.flatnonzero(alphas < 1)[::-1]), end(np.flatnonzero(alphas > 1))

@@ -19,10 +19,13 @@ import numpy as np
 from lawful_prereg.stats.stream import Stream
 
 Components = frozenset[int]
+"""Heads and MLPs, by their numbers in the network's list of components."""
 
 
 @dataclass(frozen=True)
 class Decision:
+    """One step of the search: a component added to the circuit, or pruned from it."""
+
     tau: float
     action: Literal["add", "prune"]
     component: int
@@ -32,6 +35,8 @@ class Decision:
 
 @dataclass(frozen=True)
 class Search:
+    """The outcome of a search."""
+
     circuits: list[Components]
     """One for each tau, as far as the search got."""
     decisions: list[Decision]
@@ -47,7 +52,12 @@ def nested_search(
     orders: int,
     seed: int,
 ) -> Search:
-    """`score` is M. It is asked once for each set that a decision depends on, and for no other."""
+    """Find a circuit among `size` components at each tau, each holding the one before it.
+
+    `score` gives M(P), the score with the set P patched, and `m0` is the unpatched network's. It
+    is called once for each set that a decision depends on, and for no other. Each tau's additions
+    are pruned in `orders` random orders, drawn from `seed`.
+    """
     if not m0 > 0:
         reason = (
             f"the unpatched network scores M0 = {m0:.3g}: it does not follow the law, so no part "
@@ -61,17 +71,23 @@ def nested_search(
         return m0 - score(patched)
 
     def consistent(found: Components, tau: float) -> bool:
-        return (
-            bool(found) and delta(found) <= (1 - tau) * m0 and delta(everything - found) >= tau * m0
-        )
+        if not found:
+            return False
+        return delta(found) <= (1 - tau) * m0 and delta(everything - found) >= tau * m0
 
     def pruned(found: Components, order: Sequence[int], tau: float) -> Components:
-        for component in order:
-            if component in found and consistent(found - {component}, tau):
-                found -= {component}
-        return found
+        """Go through `order`, dropping what the set can spare, until a pass drops nothing."""
+        while True:
+            before = found
+            for component in order:
+                if component in found and consistent(found - {component}, tau):
+                    found -= {component}
+            if found == before:
+                return found
 
-    circuits, decisions, found = list[Components](), list[Decision](), frozenset[int]()
+    circuits: list[Components] = []
+    decisions: list[Decision] = []
+    found: Components = frozenset()
     for tau in taus:
         added = []
         while not consistent(found, tau):
@@ -82,18 +98,17 @@ def nested_search(
                     f"needed) and Δnec = {delta(frozenset()):.3g} (at least {tau * m0:.3g})"
                 )
                 return Search(circuits, decisions, reason)
-            best = min((delta(found | {c}), c) for c in sorted(everything - found))[1]
+            _, best = min((delta(found | {c}), c) for c in sorted(everything - found))
             added.append(best)
             found |= {best}
             decisions.append(Decision(tau, "add", best, delta(found)))
-        results = []
+        candidates = []
         for number in range(orders):
             draws = Stream(seed, "prune", len(circuits), number).uniform(len(added))
-            order, kept = [added[place] for place in np.argsort(draws)], found
-            while (fewer := pruned(kept, order, tau)) != kept:
-                kept = fewer
-            results.append(kept)
-        kept = min(results, key=lambda result: (len(result), delta(result), sorted(result)))
+            order = [added[index] for index in np.argsort(draws)]
+            candidates.append(pruned(found, order, tau))
+        kept = min(candidates, key=lambda each: (len(each), delta(each), sorted(each)))
         decisions += [Decision(tau, "prune", c, delta(kept)) for c in sorted(found - kept)]
-        circuits.append(found := kept)
+        circuits.append(kept)
+        found = kept
     return Search(circuits, decisions, None)

@@ -6,90 +6,107 @@ score of a circuit that was not found, is null, and makes any endpoint that read
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
 from lawful_prereg.endpoints.circuits import consistency
 from lawful_prereg.endpoints.circuits.search import Components
 from lawful_prereg.endpoints.circuits.trace import Scorer, Shapes, Trace, baseline_shapes
-from lawful_prereg.spec.circuit import JOINT, TorchModel, is_head
+from lawful_prereg.spec.circuit import (
+    JOINT,
+    Circuit,
+    CircuitAttention,
+    CircuitProbe,
+    CircuitResponse,
+    LawMeasurement,
+    TorchModel,
+    is_head,
+)
 from lawful_prereg.spec.measurements import ColumnType
 from lawful_prereg.stats.arrays import Undefined
 from lawful_prereg.store.records import Arrays
 
 Row = dict[str, Any]
+LawSpecT = TypeVar("LawSpecT", bound=LawMeasurement)
+OnCircuitT = TypeVar("OnCircuitT", bound=CircuitResponse | CircuitAttention | CircuitProbe)
 
 
 def _numbers(names: str) -> dict[str, ColumnType]:
+    """Number columns, from their names with spaces between them."""
     return dict.fromkeys(names.split(), "number")
 
 
-class Derivation(ABC):
+def _set_column(rows: list[Row], column: str, values: Any) -> None:
+    """Set a column from one value for each row, or from one value for all."""
+    for row, value in zip(rows, np.broadcast_to(values, len(rows)).tolist(), strict=True):
+        row[column] = value
+
+
+class Derivation(ABC, Generic[LawSpecT]):
+    """Derives one kind's rows from its stored outputs. Making it redoes the search in `trace`."""
+
     key: ClassVar[str]
     """The key column beside `recording`."""
     columns: ClassVar[dict[str, ColumnType]]
 
-    def __init__(self, spec: Any, model: TorchModel, trace: Trace) -> None:
-        self.spec, self.model, self.trace, self.search = spec, model, trace, trace.search()
-        self.circuit = trace.circuit(self.search, getattr(spec, "tau", None))
+    def __init__(self, spec: LawSpecT, trace: Trace) -> None:
+        self.spec = spec
+        self.model = trace.model
+        self.trace = trace
+        self.search = trace.search()
         self.everything = frozenset(range(len(trace.names)))
 
     @staticmethod
     @abstractmethod
-    def levels(spec: Any, model: TorchModel) -> list[Any]: ...
+    def levels(spec: LawSpecT, model: TorchModel) -> Sequence[float | str]:
+        """The values of the column `key`. Each recording has one row for each."""
 
     @abstractmethod
-    def shapes(self) -> Shapes: ...
+    def shapes(self) -> Shapes:
+        """The arrays that are stored for a recording, with their axes before the samples."""
 
     @abstractmethod
     def fill(self, rows: list[Row], arrays: Arrays) -> None:
-        """Set the values of one row for each level, as far as they are defined."""
+        """Set the values of one row for each level. `Undefined` leaves the rest of them null."""
 
     def rows(self, arrays: Arrays) -> list[Row]:
+        """One row for each level, from the outputs for one set of samples."""
         rows = [dict.fromkeys(self.columns) for _ in self.levels(self.spec, self.model)]
         with suppress(Undefined):
             self.fill(rows, arrays)
         if "gain" in self.columns:
             network, law = arrays["base"], arrays["law_base"]
-            _set(rows, "gain", lambda: consistency.gain(network, law))
-            _set(rows, "correlation", lambda: consistency.correlations([network], [law])[0])
+            with suppress(Undefined):
+                _set_column(rows, "gain", consistency.gain(network, law))
+            with suppress(Undefined):
+                _set_column(rows, "correlation", consistency.correlations([network], [law])[0])
         return rows
 
     def by_recording(self, parts: list[Arrays]) -> list[list[Row]]:
+        """Each recording's rows, from each recording's outputs."""
         tables = [self.rows(arrays) for arrays in parts]
         with suppress(Undefined):
-            self.across(tables, parts)
+            self.fill_across_recordings(tables, parts)
         return tables
 
-    def across(self, tables: list[list[Row]], parts: list[Arrays]) -> None:
-        """Set the values that are scaled by all the recordings."""
-        shares = consistency.correlations(*([p[n] for p in parts] for n in ("base", "law_base")))
-        for rows, share in zip(tables, shares.tolist(), strict=True):
-            for row in rows:
-                row["correlation"] = share
-
-    def heads_of_circuit(self, among: list[str]) -> Components:
-        return frozenset(c for c in self.circuit or () if self.trace.names[c] in among)
-
-    def mark_circuit(self, rows: list[Row]) -> None:
-        if self.circuit is not None:
-            inside = [*self.trace.named(self.circuit), JOINT]
-            for row, name in zip(rows, self.levels(self.spec, self.model), strict=True):
-                row["in_circuit"] = name in inside
+    def fill_across_recordings(self, tables: list[list[Row]], parts: list[Arrays]) -> None:
+        """In each recording's rows, set the values that are scaled by all recordings' variance."""
+        network = [part["base"] for part in parts]
+        law = [part["law_base"] for part in parts]
+        for rows, share in zip(tables, consistency.correlations(network, law), strict=True):
+            _set_column(rows, "correlation", share)
 
 
-def _set(rows: list[Row], column: str, values: Callable[[], Any]) -> None:
-    with suppress(Undefined):
-        for row, value in zip(rows, np.broadcast_to(values(), len(rows)).tolist(), strict=True):
-            row[column] = value
+class CircuitRows(Derivation[Circuit]):
+    """The rows of a `circuit`: how sufficient and how necessary the circuit is at each tau.
 
-
-class CircuitRows(Derivation):
-    """Also stored: `everything`, with all components patched; `patched`, for each distinct circuit
-    and then its complement; and `control`, the same from other recordings, for each draw."""
+    Stored besides the baselines: `everything`, with all components patched; `patched`, for each
+    distinct circuit and then its complement; and `control`, the same from other recordings, for
+    each draw.
+    """
 
     key = "tau"
     columns: ClassVar[dict[str, ColumnType]] = (
@@ -99,15 +116,19 @@ class CircuitRows(Derivation):
     )
 
     @staticmethod
-    def levels(spec: Any, model: TorchModel) -> list[Any]:
+    def levels(spec: Circuit, model: TorchModel) -> list[float]:
+        """The taus."""
         return list(spec.taus)
 
     @property
-    def distinct(self) -> list[Components]:
+    def distinct_circuits(self) -> list[Components]:
+        """The search's circuits in order, each once. Several taus may share one."""
         return list(dict.fromkeys(self.search.circuits))
 
     def shapes(self) -> Shapes:
-        alphas, circuits = len(self.spec.alphas), len(self.distinct)
+        """The axis of length 2 is the circuit, then its complement."""
+        alphas = len(self.spec.alphas)
+        circuits = len(self.distinct_circuits)
         return baseline_shapes(alphas) | {
             "everything": (alphas,),
             "patched": (circuits, 2, alphas),
@@ -115,62 +136,102 @@ class CircuitRows(Derivation):
         }
 
     def fill(self, rows: list[Row], arrays: Arrays) -> None:
-        _set(rows, "found", lambda: np.arange(len(rows)) < len(self.search.circuits))
-        for row, circuit in zip(rows, self.search.circuits, strict=False):
-            row |= {"size": len(circuit), "components": " ".join(self.trace.named(circuit))}
+        """Describe each tau's circuit, and score it. A delta is the score lost from `m0`, the
+        unpatched network's. The taus that the search did not reach have no circuit."""
+        circuits = self.search.circuits
+        _set_column(rows, "found", np.arange(len(rows)) < len(circuits))
+        for row, circuit in zip(rows, circuits, strict=False):
+            row["size"] = len(circuit)
+            row["components"] = " ".join(self.trace.named(circuit))
         score = Scorer(self.spec, arrays)
         m0 = score.m0
-        _set(rows, "m0", lambda: m0)
-        _set(rows, "law_error", lambda: np.abs(score.measured - self.spec.alphas).max())
-        _set(rows, "delta_all", lambda: m0 - score(arrays["everything"]))
-        deltas, controls = m0 - score(arrays["patched"]), m0 - score(arrays["control"])
-        for row, tau, circuit in zip(rows, self.spec.taus, self.search.circuits, strict=False):
-            suf, nec = deltas[place := self.distinct.index(circuit)].tolist()
-            row |= {"delta_suf": suf, "delta_nec": nec}
-            row["recovery"] = 1 - suf / m0 if m0 > 0 else None
-            row["consistent"] = m0 > 0 and suf <= (1 - tau) * m0 and nec >= tau * m0
-            for name, draws in zip(("random_suf", "random_nec"), controls[place], strict=True):
+        _set_column(rows, "m0", m0)
+        _set_column(rows, "law_error", np.abs(score.measured - self.spec.alphas).max())
+        _set_column(rows, "delta_all", m0 - score(arrays["everything"]))
+        deltas = m0 - score(arrays["patched"])
+        controls = m0 - score(arrays["control"])
+        for row, tau, circuit in zip(rows, self.spec.taus, circuits, strict=False):
+            index = self.distinct_circuits.index(circuit)
+            delta_suf, delta_nec = deltas[index].tolist()
+            row |= {"delta_suf": delta_suf, "delta_nec": delta_nec}
+            row["recovery"] = 1 - delta_suf / m0 if m0 > 0 else None
+            row["consistent"] = m0 > 0 and delta_suf <= (1 - tau) * m0 and delta_nec >= tau * m0
+            for name, draws in zip(("random_suf", "random_nec"), controls[index], strict=True):
                 row[name] = float(draws.mean())
                 row[f"{name}_se"] = float(draws.std(ddof=1) / np.sqrt(len(draws)))
 
 
-class ResponseRows(Derivation):
-    """Also stored, if there is a circuit: `circuit` and `complement`."""
+class _OnCircuitRows(Derivation[OnCircuitT]):
+    """Of a measurement on one of a search's circuits. `circuit` is None if that was not found."""
+
+    def __init__(self, spec: OnCircuitT, trace: Trace) -> None:
+        super().__init__(spec, trace)
+        self.circuit = trace.circuit(self.search, spec.tau)
+
+    def _circuit_among(self, names: list[str]) -> Components:
+        """Those of the circuit's components that have one of these names."""
+        return frozenset(c for c in self.circuit or () if self.trace.names[c] in names)
+
+    def _mark_circuit(self, rows: list[Row]) -> None:
+        """Set `in_circuit` in rows whose levels are components' names, if there is a circuit."""
+        if self.circuit is not None:
+            members = [*self.trace.named(self.circuit), JOINT]
+            for row, name in zip(rows, self.levels(self.spec, self.model), strict=True):
+                row["in_circuit"] = name in members
+
+
+class ResponseRows(_OnCircuitRows[CircuitResponse]):
+    """The rows of a `circuit_response`: slopes at each alpha, and where they follow the law's.
+
+    Stored besides the baselines, if there is a circuit: `circuit` and `complement`.
+    """
 
     key = "alpha"
-    CURVES = ("network", "circuit", "complement")
-    columns: ClassVar[dict[str, ColumnType]] = _numbers(
-        "gain correlation law interpolation_error "
-        + " ".join(f"{c} {c}_error {c}_valid_from {c}_valid_to" for c in CURVES)
+    columns: ClassVar[dict[str, ColumnType]] = (
+        _numbers("gain correlation law interpolation_error")
+        | _numbers("network network_error network_valid_from network_valid_to")
+        | _numbers("circuit circuit_error circuit_valid_from circuit_valid_to")
+        | _numbers("complement complement_error complement_valid_from complement_valid_to")
     )
 
     @staticmethod
-    def levels(spec: Any, model: TorchModel) -> list[Any]:
+    def levels(spec: CircuitResponse, model: TorchModel) -> list[float]:
+        """The alphas, and any midpoints between them."""
         return list(spec.grid)
 
     def shapes(self) -> Shapes:
-        alphas, patched = len(self.spec.grid), self.CURVES[1:] if self.circuit else ()
+        """One output for each alpha."""
+        alphas = len(self.spec.grid)
+        patched = ("circuit", "complement") if self.circuit else ()
         return baseline_shapes(alphas) | dict.fromkeys(patched, (alphas,))
 
     def fill(self, rows: list[Row], arrays: Arrays) -> None:
-        grid, law = np.array(self.spec.grid), consistency.slopes(arrays["law_base"], arrays["law"])
-        stored = arrays | {"network": arrays["unpatched"]}
-        curves = {
-            c: consistency.slopes(arrays["base"], stored[c]) for c in self.CURVES if c in stored
-        }
-        knots = np.isin(grid, self.spec.alphas)
-        between = np.interp(grid, grid[knots], curves["network"][knots])
-        values: Row = {"law": law, "interpolation_error": np.abs(between - curves["network"])}
+        """Set each curve's slope, its error from the law's, and its domain of validity. The
+        interpolation error is how far the network's midpoints lie from straight lines."""
+        grid = np.array(self.spec.grid)
+        law = consistency.slopes(arrays["law_base"], arrays["law"])
+        curves = {"network": consistency.slopes(arrays["base"], arrays["unpatched"])}
+        for name in ("circuit", "complement"):
+            if name in arrays:
+                curves[name] = consistency.slopes(arrays["base"], arrays[name])
+        is_listed = np.isin(grid, self.spec.alphas)
+        interpolated = np.interp(grid, grid[is_listed], curves["network"][is_listed])
+        _set_column(rows, "law", law)
+        _set_column(rows, "interpolation_error", np.abs(interpolated - curves["network"]))
         for name, curve in curves.items():
-            ends = consistency.domain(grid, curve - law, self.spec.tolerance) or (None, None)
-            values |= {name: curve, f"{name}_error": np.abs(curve - law)}
-            values |= {f"{name}_valid_from": ends[0], f"{name}_valid_to": ends[1]}
-        for name in values:
-            _set(rows, name, lambda name=name: values[name])  # type: ignore[misc]
+            _set_column(rows, name, curve)
+            _set_column(rows, f"{name}_error", np.abs(curve - law))
+            if domain := consistency.domain(grid, curve - law, self.spec.tolerance):
+                _set_column(rows, f"{name}_valid_from", domain[0])
+                _set_column(rows, f"{name}_valid_to", domain[1])
 
 
-class AttentionRows(Derivation):
-    """Also stored: `halves`, for each case the pattern alone, the values alone, and both."""
+class AttentionRows(_OnCircuitRows[CircuitAttention]):
+    """The rows of a `circuit_attention`: the score lost to each head's pattern and to its values.
+
+    Stored besides the baselines: `halves`, for each case the pattern alone, the values alone, and
+    both.
+    """
 
     key = "head"
     columns: ClassVar[dict[str, ColumnType]] = _numbers(
@@ -178,61 +239,69 @@ class AttentionRows(Derivation):
     ) | {"in_circuit": "boolean"}
 
     @staticmethod
-    def levels(spec: Any, model: TorchModel) -> list[Any]:
+    def levels(spec: CircuitAttention, model: TorchModel) -> list[str]:
+        """Each head whose pattern and values can be read, and then the circuit's together."""
         return [*model.open_heads, JOINT]
 
     def cases(self) -> list[tuple[Components, Components]]:
-        """The heads that are split, and what else is patched."""
-        others = self.circuit if self.spec.background == "circuit" else frozenset[int]()
-        if others is None:
+        """For each level that can be measured: the heads whose pattern and values are patched
+        apart, and the other components that are wholly patched meanwhile."""
+        background = self.circuit if self.spec.background == "circuit" else frozenset[int]()
+        if background is None:
             return []
-        heads = [frozenset({self.trace.names.index(name)}) for name in self.model.open_heads]
-        joint = self.heads_of_circuit(self.model.open_heads)
-        return [(split, others - split) for split in heads + [joint] * bool(joint)]
+        groups = [frozenset({self.trace.names.index(name)}) for name in self.model.open_heads]
+        if circuit_heads := self._circuit_among(self.model.open_heads):
+            groups.append(circuit_heads)
+        return [(heads, background - heads) for heads in groups]
 
     def shapes(self) -> Shapes:
+        """The alphas are those of the search."""
         alphas = len(self.trace.spec.alphas)
         return baseline_shapes(alphas) | {"halves": (len(self.cases()), 3, alphas)}
 
     def fill(self, rows: list[Row], arrays: Arrays) -> None:
-        self.mark_circuit(rows)
+        """Set the score that each case loses from `m0`, the unpatched network's."""
+        self._mark_circuit(rows)
         score = Scorer(self.trace.spec, arrays)
-        _set(rows, "m0", lambda: score.m0)
-        for row, deltas in zip(rows, (score.m0 - score(arrays["halves"])).tolist(), strict=False):
-            row.update(zip(("delta_qk", "delta_val", "delta_both"), deltas, strict=True))
+        _set_column(rows, "m0", score.m0)
+        deltas = score.m0 - score(arrays["halves"])
+        for row, (qk, val, both) in zip(rows, deltas.tolist(), strict=False):
+            row |= {"delta_qk": qk, "delta_val": val, "delta_both": both}
 
 
-class ProbeRows(Derivation):
-    """Stored: the probes' `target`, and what each `predicted`."""
+class ProbeRows(_OnCircuitRows[CircuitProbe]):
+    """The rows of a `circuit_probe`: how much of the law's state each site's probe explains.
+
+    Stored: the probes' `target`, and what each `predicted`.
+    """
 
     key = "site"
     columns: ClassVar[dict[str, ColumnType]] = {"r2": "number", "in_circuit": "boolean"}
 
     @staticmethod
-    def levels(spec: Any, model: TorchModel) -> list[Any]:
+    def levels(spec: CircuitProbe, model: TorchModel) -> list[str]:
+        """Each site that can be probed, and then the circuit's heads together."""
         return [*model.probed, JOINT]
 
     def sites(self) -> list[str]:
-        heads = self.heads_of_circuit(list(filter(is_head, self.trace.names)))
-        return self.model.probed + [JOINT] * bool(heads)
+        """The levels that have a probe. The last has none unless the circuit holds a head."""
+        heads = [name for name in self.trace.names if is_head(name)]
+        return [*self.model.probed, JOINT] if self._circuit_among(heads) else self.model.probed
 
     def shapes(self) -> Shapes:
+        """One prediction for each site that has a probe."""
         return {"target": (), "predicted": (len(self.sites()),)}
 
     def fill(self, rows: list[Row], arrays: Arrays) -> None:
-        self.mark_circuit(rows)
-        self.across([rows], [arrays])
+        """Set R² as if these samples were the only recording."""
+        self._mark_circuit(rows)
+        self.fill_across_recordings([rows], [arrays])
 
-    def across(self, tables: list[list[Row]], parts: list[Arrays]) -> None:
-        shares = consistency.explained(*([p[n] for p in parts] for n in ("predicted", "target")))
-        for rows, values in zip(tables, shares.tolist(), strict=True):
-            for row, value in zip(rows, values, strict=False):
-                row["r2"] = value
-
-
-DERIVATIONS: dict[str, type[Derivation]] = {
-    "circuit": CircuitRows,
-    "circuit_response": ResponseRows,
-    "circuit_attention": AttentionRows,
-    "circuit_probe": ProbeRows,
-}
+    def fill_across_recordings(self, tables: list[list[Row]], parts: list[Arrays]) -> None:
+        """Set each recording's R², against the target's variance over all recordings."""
+        predicted = [part["predicted"] for part in parts]
+        target = [part["target"] for part in parts]
+        explained = consistency.explained(predicted, target)
+        for rows, by_site in zip(tables, explained.tolist(), strict=True):
+            for row, r2 in zip(rows, by_site, strict=False):
+                row["r2"] = r2

@@ -20,7 +20,7 @@ from lawful_prereg.endpoints.circuits.search import Components, Search, nested_s
 from lawful_prereg.errors import Refused
 from lawful_prereg.seal.history import TRACE, History
 from lawful_prereg.seal.ledger import RESTORE
-from lawful_prereg.spec.circuit import Circuit, LawMeasurement, TorchModel
+from lawful_prereg.spec.circuit import Circuit, TorchModel
 from lawful_prereg.spec.lock import Lock
 from lawful_prereg.stats.arrays import Floats, Undefined
 from lawful_prereg.store.records import Arrays, Records
@@ -29,20 +29,23 @@ Shapes = dict[str, tuple[int, ...]]
 """The axes of each array before the samples."""
 
 
-def law_measurement(lock: Lock, name: str) -> LawMeasurement | None:
-    spec = lock.measurement(name)
-    return spec if isinstance(spec, LawMeasurement) else None
+def part_name(chunk: int) -> str:
+    """The name, less its suffix, of the file of outputs for the test recording number `chunk`."""
+    return f"part-{chunk:06}"
 
 
 def baseline_shapes(alphas: int) -> Shapes:
+    """The shapes of the four unpatched arrays, for so many alphas."""
     return {"base": (), "law_base": (), "unpatched": (alphas,), "law": (alphas,)}
 
 
 def read_outputs(records: Records, name: str, shapes: Shapes) -> Arrays:
+    """Read a file of outputs. Refuse it unless it holds just the arrays in `shapes`, all finite,
+    and all with the same number of samples on their last axis."""
     arrays = records.read_arrays(name) or {}
     if (
         {key: array.shape[:-1] for key, array in arrays.items()} != shapes
-        or not all(a.ndim and np.isfinite(a).all() for a in arrays.values())
+        or not all(array.ndim and np.isfinite(array).all() for array in arrays.values())
         or len({array.shape[-1] for array in arrays.values()}) > 1
     ):
         raise _broken(records, f"{name}.safetensors does not hold the planned outputs")
@@ -54,44 +57,58 @@ def _broken(records: Records, problem: str) -> Refused:
 
 
 class Scorer:
-    """Scores outputs of [..., alphas, samples] against the baselines of the same samples."""
+    """Scores patched outputs against the baselines of the same samples.
+
+    `measured` is the law's slope at each alpha, and `m0` the unpatched network's score.
+    """
 
     def __init__(self, spec: Circuit, baselines: Arrays) -> None:
-        self.base, self.rule = baselines["base"], SCORES[spec.score]
+        self.base = baselines["base"]
+        self.rule = SCORES[spec.score]
         self.measured = slopes(baselines["law_base"], baselines["law"])
-        self.law = np.array(spec.alphas) if spec.reference == "ideal" else self.measured
+        self.reference = np.array(spec.alphas) if spec.reference == "ideal" else self.measured
         self.m0 = float(self(baselines["unpatched"]))
 
     def __call__(self, outputs: NDArray[Any]) -> Floats:
-        return self.rule(slopes(self.base, outputs), self.law)
+        """From outputs of [..., alphas, samples] to scores of [...]."""
+        return self.rule(slopes(self.base, outputs), self.reference)
 
 
 class Trace:
-    """What a search has stored so far."""
+    """What the search of a `circuit` measurement has stored so far: the search recordings'
+    `baselines`, and their `outputs` for each set of components that it patched."""
 
     def __init__(self, history: History, lock: Lock, measurement: str) -> None:
-        spec, model = law_measurement(lock, measurement), lock.protocol.model
+        spec = lock.measurement(measurement)
+        model = lock.protocol.model
         assert isinstance(spec, Circuit) and isinstance(model, TorchModel)
-        self.spec, self.names, self.seed = spec, model.components, lock.protocol.seed
+        self.spec = spec
+        self.model = model
+        self.names = model.components
+        self.seed = lock.protocol.seed
         self.records = Records(history, measurement, lock)
-        self.files = sum(name.startswith(TRACE) for name in self.records.progress.files)
+        self.file_count = sum(name.startswith(TRACE) for name in self.records.progress.files)
         self.baselines: Arrays = {}
         self.outputs: dict[Components, NDArray[Any]] = {}
-        if self.files:
+        if self.file_count:
             shapes = baseline_shapes(len(spec.alphas))
-            self.baselines = read_outputs(self.records, self.file(0), shapes)
-        for number in range(1, self.files):
-            self.outputs.update(self._sets(self.file(number)))
+            self.baselines = read_outputs(self.records, self.file_name(0), shapes)
+        for number in range(1, self.file_count):
+            self.outputs.update(self._read_sets(self.file_name(number)))
 
     @staticmethod
-    def file(number: int) -> str:
+    def file_name(number: int) -> str:
+        """The name of a trace file, less its suffix."""
         return f"{TRACE}{number:06}"
 
-    def _sets(self, name: str) -> Iterator[tuple[Components, NDArray[Any]]]:
+    def _read_sets(self, name: str) -> Iterator[tuple[Components, NDArray[Any]]]:
+        """Each patched set in a trace file, with its output."""
         arrays = self.records.read_arrays(name) or {}
         count = len(arrays.get("sets", ()))
-        shapes: Shapes = {"sets": (count, len(self.names))}
-        shapes["outputs"] = (count, *self.baselines["unpatched"].shape)
+        shapes = {
+            "sets": (count, len(self.names)),
+            "outputs": (count, *self.baselines["unpatched"].shape),
+        }
         found = {key: array.shape for key, array in arrays.items()}
         if found != shapes or not np.isfinite(arrays["outputs"]).all():
             raise _broken(self.records, f"{name}.safetensors does not hold patched sets")
@@ -99,19 +116,23 @@ class Trace:
             yield frozenset(np.flatnonzero(flags).tolist()), output
 
     def output(self, patched: Components) -> NDArray[Any]:
+        """The stored observable, [alphas, samples], with these components patched."""
         if patched not in self.outputs:
             needed = ", ".join(self.named(patched)) or "none"
             raise _broken(self.records, f"the search needs a set that its trace lacks ({needed})")
         return self.outputs[patched]
 
     def named(self, components: Components) -> list[str]:
+        """The components' names, in the network's order."""
         return [self.names[component] for component in sorted(components)]
 
     def search(self) -> Search:
-        """Make every decision again. The trace must hold just the sets that they need."""
+        """Run the search rule on the stored outputs. Refuse a trace that lacks a set which the rule
+        asks for, or holds one that it does not."""
         if not self.baselines:
             raise _broken(self.records, "the search has no trace")
-        asked, spec = set(), self.spec
+        spec = self.spec
+        asked: set[Components] = set()
 
         def score(patched: Components) -> float:
             asked.add(patched)
@@ -129,5 +150,6 @@ class Trace:
         return found
 
     def circuit(self, search: Search, tau: float | None) -> Components | None:
-        place = self.spec.taus.index(tau or self.spec.taus[-1])
-        return search.circuits[place] if place < len(search.circuits) else None
+        """The circuit at `tau`, by default the last tau. None if the search stopped before it."""
+        index = self.spec.taus.index(tau or self.spec.taus[-1])
+        return search.circuits[index] if index < len(search.circuits) else None

@@ -1,27 +1,41 @@
 """`circuit_attention`: QK against VAL patching. Keys: recording, head."""
 
+from functools import cached_property
+
 import numpy as np
 
+from lawful_prereg.endpoints.circuits.tables import AttentionRows
 from lawful_prereg.errors import InvalidInput
-from lawful_prereg.measure.circuits.job import LawJob
-from lawful_prereg.measure.circuits.patching.bench import Rig
+from lawful_prereg.measure.circuits.patching.session import PatchingConfig
 from lawful_prereg.measure.circuits.planning import LawPlan, LawPlanning
-from lawful_prereg.measure.circuits.search import Perturbed
+from lawful_prereg.measure.circuits.task import Counterfactuals, LawTask
 from lawful_prereg.spec.circuit import CircuitAttention
 from lawful_prereg.spec.lock import Table
 from lawful_prereg.store.records import Arrays
 
 
 def plan(spec: CircuitAttention, planning: LawPlanning) -> Table:
-    if not (found := LawPlan(spec, planning)).model.open_heads:
+    """Plan a row for each test recording and each head whose pattern and values can be read."""
+    law_plan = LawPlan(spec, planning)
+    if not law_plan.model.open_heads:
         raise InvalidInput("no block of the model shows its heads' `pattern` and `values`")
-    return found.table({})
+    return law_plan.table(AttentionRows)
 
 
-class CircuitAttentionJob(LawJob):
-    def outputs(self, rig: Rig, chunk: int) -> Arrays:
-        perturbed, cases = Perturbed(self, rig, [self.test[chunk]]), self.derived.cases()
-        halves = np.empty((len(cases), 3, *perturbed.baselines["law"].shape), dtype=np.float32)
-        for alpha, inputs in enumerate(perturbed.inputs if cases else ()):
-            halves[:, :, alpha] = perturbed.bench.halves(inputs, cases)
-        return perturbed.baselines | {"halves": halves}
+class AttentionTask(LawTask[CircuitAttention]):
+    """Patches the pattern, the values and both, of each head and of the circuit's heads."""
+
+    @cached_property
+    def derivation(self) -> AttentionRows:
+        """The finished search, and the cases to patch."""
+        return AttentionRows(self.spec, self.stored_trace())
+
+    def outputs(self, config: PatchingConfig, chunk: int) -> Arrays:
+        """The baselines, and `halves`: [cases, 3, alphas, samples]."""
+        moved = Counterfactuals(self, config, [self.test_recordings[chunk]])
+        cases = self.derivation.cases()
+        halves = np.empty((len(cases), 3, *moved.baselines["law"].shape), dtype=np.float32)
+        if cases:
+            for alpha, inputs in enumerate(moved.inputs):
+                halves[:, :, alpha] = moved.session.patch_qk_val(inputs, cases)
+        return moved.baselines | {"halves": halves}

@@ -3,67 +3,94 @@
 The probes, and the means that ablate attention, come from the search recordings.
 """
 
+from functools import cached_property
+from typing import cast
+
 import numpy as np
 
+from lawful_prereg.endpoints.circuits.tables import ProbeRows
 from lawful_prereg.errors import InvalidInput
-from lawful_prereg.measure.circuits.job import LawJob, distance
 from lawful_prereg.measure.circuits.patching import probes
-from lawful_prereg.measure.circuits.patching.bench import Rig
+from lawful_prereg.measure.circuits.patching.session import PatchingConfig
 from lawful_prereg.measure.circuits.planning import LawPlan, LawPlanning
+from lawful_prereg.measure.circuits.task import LawTask, distance, same_shapes
 from lawful_prereg.physics import Array
+from lawful_prereg.physics.law import Probed
 from lawful_prereg.spec.circuit import CircuitProbe
 from lawful_prereg.spec.lock import Table
 from lawful_prereg.stats.stream import Stream
 from lawful_prereg.store.records import FITTED, Arrays
 
 _MEAN = "mean of "
+"""Among the fitted arrays, the prefix of a block's mean head outputs."""
 
 
 def plan(spec: CircuitProbe, planning: LawPlanning) -> Table:
-    return LawPlan(spec, planning).table({})
+    """Plan a row for each test recording and each site that can be probed."""
+    return LawPlan(spec, planning).table(ProbeRows)
 
 
-class CircuitProbeJob(LawJob):
-    needs = (*LawJob.needs, "quantity", "features")
+class ProbeTask(LawTask[CircuitProbe]):
+    """Fits a probe at each site on the search recordings, and applies it to the test ones."""
+
+    law_methods = (*LawTask.law_methods, "quantity", "features")
+
+    @cached_property
+    def derivation(self) -> ProbeRows:
+        """The finished search, and the sites to probe."""
+        return ProbeRows(self.spec, self.stored_trace())
 
     def prepare(self) -> None:
+        """Fit the probes, and store them unless an earlier run has."""
         self.records.write_arrays(FITTED, self._fit())
 
-    def prepared_distance(self, stream: Stream, count: int) -> float:
-        """Judged by what the probes predict, since weak directions make their weights unstable."""
-        stored, fresh = self.records.read_arrays(FITTED) or {}, self._fit()
-        if {n: a.shape for n, a in stored.items()} != {n: a.shape for n, a in fresh.items()}:
+    def search_distance(self, stream: Stream, count: int) -> float:
+        """Fit the probes again, and compare what they predict for the first test recording. Their
+        weights are not compared, since weak directions make those unstable."""
+        stored = self.records.read_arrays(FITTED) or {}
+        fresh = self._fit()
+        if not same_shapes(stored, fresh):
             return np.inf
-        return distance(*(self._predict(fitted, 0) for fitted in (stored, fresh)))
+        return distance(self._predict(stored, 0), self._predict(fresh, 0))
 
-    def outputs(self, rig: Rig, chunk: int) -> Arrays:
+    def outputs(self, config: PatchingConfig, chunk: int) -> Arrays:
+        """`target`, [rows], and `predicted`, [sites, rows]. Nothing is patched, so the plain path
+        is the same."""
         return self._predict(self.records.read_arrays(FITTED) or {}, chunk)
 
     def _fit(self) -> Arrays:
-        recordings = self.read(self.circuit.search)
-        means = probes.head_means(self.rig, self.samples(recordings)[0])
-        found, target = self._rows(recordings, means)
-        fitted = {name: probes.ridge(x, target, self.spec.penalty) for name, x in found.items()}
+        """Each site's weights and intercept, and each block's mean head outputs."""
+        recordings = self.read_recordings(self.search_spec.search)
+        means = probes.head_means(self.config, self.samples(recordings).inputs)
+        features, target = self._features_and_target(recordings, means)
+        fitted = {site: probes.ridge(x, target, self.spec.penalty) for site, x in features.items()}
         return fitted | {_MEAN + block: mean for block, mean in means.items()}
 
     def _predict(self, fitted: Arrays, chunk: int) -> Arrays:
-        means = {name.removeprefix(_MEAN): a for name, a in fitted.items() if _MEAN in name}
-        found, target = self._rows([self.test[chunk]], means)
-        predicted = [found[n] @ fitted[n][:-1] + fitted[n][-1] for n in self.derived.sites()]
+        """Apply what `_fit` gave to one test recording."""
+        means = {name.removeprefix(_MEAN): mean for name, mean in fitted.items() if _MEAN in name}
+        features, target = self._features_and_target([self.test_recordings[chunk]], means)
+        predicted = []
+        for site in self.derivation.sites():
+            weights, intercept = fitted[site][:-1], fitted[site][-1]
+            predicted.append(features[site] @ weights + intercept)
         return {"target": target.astype(np.float32), "predicted": np.array(predicted, np.float32)}
 
-    def _rows(self, recordings: list[Array], means: Arrays) -> tuple[Arrays, Array]:
-        law, circuit = self.law, self.derived.circuit or frozenset()
+    def _features_and_target(self, recordings: list[Array], means: Arrays) -> tuple[Arrays, Array]:
+        """Each site's features, [rows, channels], and the law's quantity, [rows]."""
+        law = cast(Probed, self.law)  # It has all the `law_methods`.
+        circuit = self.derivation.circuit or frozenset()
         target = np.concatenate([np.ravel(law.quantity(law.state(r))) for r in recordings])
-        found = probes.features(self.rig, self.samples(recordings)[0], law.features, means, circuit)
-        for name, rows in found.items():
+        inputs = self.samples(recordings).inputs
+        features = probes.features(self.config, inputs, law.features, means, circuit)
+        for site, rows in features.items():
             if rows.shape[:-1] != target.shape:
                 raise InvalidInput(
-                    f"the law's `features` of {name} have the shape {list(rows.shape)}, and its "
+                    f"the law's `features` of {site} have the shape {list(rows.shape)}, and its "
                     f"`quantity` has {len(target)} values; there must be one row for each"
                 )
             if not (np.isfinite(rows).all() and np.isfinite(target).all()):
                 raise InvalidInput(
-                    f"the law's `quantity`, or its `features` of {name}, is not finite"
+                    f"the law's `quantity`, or its `features` of {site}, is not finite"
                 )
-        return found, target
+        return features, target

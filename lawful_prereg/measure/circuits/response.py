@@ -1,32 +1,49 @@
 """`circuit_response`: response curves under any family. Keys: recording, alpha."""
 
+from functools import cached_property
+
 import numpy as np
 
-from lawful_prereg.measure.circuits.job import LawJob
-from lawful_prereg.measure.circuits.patching.bench import Bench, Rig
+from lawful_prereg.endpoints.circuits.tables import ResponseRows
+from lawful_prereg.measure.circuits.patching.session import PatchingConfig, PatchingSession
 from lawful_prereg.measure.circuits.planning import LawPlan, LawPlanning
+from lawful_prereg.measure.circuits.task import LawTask
 from lawful_prereg.spec.circuit import CircuitResponse
 from lawful_prereg.spec.lock import Table
 from lawful_prereg.store.records import Arrays
 
 
 def plan(spec: CircuitResponse, planning: LawPlanning) -> Table:
-    found = LawPlan(spec, planning)
-    job = found.require_family(spec.family, spec.grid, found.test, scored=False)
-    return found.table(job, {"alpha.midpoint": [alpha not in spec.alphas for alpha in spec.grid]})
+    """Plan a row for each test recording and each alpha, with the midpoints labelled."""
+    law_plan = LawPlan(spec, planning)
+    resolvable = law_plan.check_family(spec.family, spec.grid, law_plan.test, scored=False)
+    labels = {"alpha.midpoint": [alpha not in spec.alphas for alpha in spec.grid]}
+    return law_plan.table(ResponseRows, resolvable, labels)
 
 
-class CircuitResponseJob(LawJob):
-    def outputs(self, rig: Rig, chunk: int) -> Arrays:
-        recording, circuit, points = [self.test[chunk]], self.derived.circuit, []
-        inputs, law_base = self.samples(recording)
-        bench = Bench(rig, inputs)
+class ResponseTask(LawTask[CircuitResponse]):
+    """Measures how the network, the circuit and its complement respond at each alpha."""
+
+    @cached_property
+    def derivation(self) -> ResponseRows:
+        """The finished search, and the circuit to patch."""
+        return ResponseRows(self.spec, self.stored_trace())
+
+    def outputs(self, config: PatchingConfig, chunk: int) -> Arrays:
+        """The baselines and, if the search found a circuit, `circuit` and `complement`, both
+        [alphas, samples]. Only one alpha's activations are in memory at a time."""
+        recordings = [self.test_recordings[chunk]]
+        circuit = self.derivation.circuit
+        base = self.samples(recordings)
+        session = PatchingSession(config, base.inputs)
+        points = []
         for alpha in self.spec.grid:
-            moved, law = self.samples(recording, self.spec.family, alpha)
-            sources = bench.sources(moved)
-            points.append({"law": law, "unpatched": bench.unpatched(sources)})
+            moved = self.samples(recordings, self.spec.family, alpha)
+            sources = session.sources(moved.inputs)
+            point = {"law": moved.law, "unpatched": session.unpatched(sources)}
             if circuit:
-                points[-1]["circuit"] = bench.patch(circuit, sources)
-                points[-1]["complement"] = bench.patch(self.derived.everything - circuit, sources)
+                point["circuit"] = session.patch(circuit, sources)
+                point["complement"] = session.patch(self.derivation.everything - circuit, sources)
+            points.append(point)
         curves = {name: np.array([point[name] for point in points]) for name in points[0]}
-        return curves | {"base": bench.base, "law_base": law_base}
+        return curves | {"base": session.base, "law_base": base.law}

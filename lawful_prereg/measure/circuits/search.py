@@ -9,11 +9,12 @@ from functools import cached_property
 import numpy as np
 
 from lawful_prereg.endpoints.circuits.search import Components
+from lawful_prereg.endpoints.circuits.tables import CircuitRows
 from lawful_prereg.endpoints.circuits.trace import Trace
 from lawful_prereg.errors import Problems
-from lawful_prereg.measure.circuits.job import LawJob, distance, require_plain
-from lawful_prereg.measure.circuits.patching.bench import Bench, Rig, Sources
+from lawful_prereg.measure.circuits.patching.session import PatchingConfig, PatchingSession
 from lawful_prereg.measure.circuits.planning import LawPlan, LawPlanning
+from lawful_prereg.measure.circuits.task import Counterfactuals, LawTask, distance, require_plain
 from lawful_prereg.physics import Array
 from lawful_prereg.spec.circuit import Circuit
 from lawful_prereg.spec.lock import Table
@@ -24,88 +25,36 @@ _SETS_PER_FILE = 32
 
 
 def plan(spec: Circuit, planning: LawPlanning) -> Table:
-    found, problems = LawPlan(spec, planning), Problems()
+    """Plan a row for each test recording and each tau, if the recordings are fit for a search."""
+    law_plan = LawPlan(spec, planning)
+    problems = Problems()
     with problems.at():
-        found.require_apart()
+        law_plan.require_independent_recordings()
     with problems.at():
-        job = found.require_family(spec.family, spec.alphas, found.search + found.test, True)
+        recordings = law_plan.search + law_plan.test
+        resolvable = law_plan.check_family(spec.family, spec.alphas, recordings, scored=True)
     problems.raise_any()
-    return found.table(job)
+    return law_plan.table(CircuitRows, resolvable)
 
 
-class Perturbed:
-    """Some recordings on a bench, with the counterfactual of every alpha as a source."""
-
-    def __init__(self, job: LawJob, rig: Rig, recordings: list[Array]) -> None:
-        spec, (inputs, law_base) = job.circuit, job.samples(recordings)
-        moved = [job.samples(recordings, spec.family, alpha) for alpha in spec.alphas]
-        self.bench, self.inputs = Bench(rig, inputs), [inputs for inputs, _ in moved]
-        self.sources = list(map(self.bench.sources, self.inputs))
-        self.baselines = {
-            "base": self.bench.base,
-            "law_base": law_base,
-            "unpatched": np.array(list(map(self.bench.unpatched, self.sources))),
-            "law": np.array([law for _, law in moved]),
-        }
-
-    def patch(self, patched: Components, sources: list[Sources] | None = None) -> Array:
-        return np.array([self.bench.patch(patched, each) for each in sources or self.sources])
-
-
-class _Growing(Trace):
-    """A trace that asks the network for the sets that it lacks."""
-
-    def __init__(self, job: "CircuitJob") -> None:
-        super().__init__(job.history, job.lock, job.spec.id)
-        self.job, self.pending = job, list[Components]()
-        self.recordings = job.read(job.circuit.search)
-        if not self.baselines:
-            self.baselines = self.perturbed.baselines
-            self._store(self.baselines, None)
+class SearchTask(LawTask[Circuit]):
+    """Runs the search, and then patches its circuits and their complements on test recordings."""
 
     @cached_property
-    def perturbed(self) -> Perturbed:
-        return Perturbed(self.job, self.job.rig, self.recordings)
+    def derivation(self) -> CircuitRows:
+        """The finished search. It can be read only after `prepare`."""
+        return CircuitRows(self.spec, self.stored_trace())
 
-    def output(self, patched: Components) -> Array:
-        if patched not in self.outputs:
-            self.outputs[patched] = self.perturbed.patch(patched)
-            self.pending.append(patched)
-            if len(self.pending) == _SETS_PER_FILE:
-                self.flush()
-        return self.outputs[patched]
-
-    def flush(self) -> None:
-        """Store the new sets, once the plain path agrees on a seeded one of them."""
-        if not (sets := self.pending):
-            return
-        draws = Stream(self.seed, "self-check", self.spec.id, self.files).uniform(2)
-        patched, alpha = sets[int(draws[0] * len(sets))], int(draws[1] * len(self.spec.alphas))
-        bench = Bench(self.job.rig.plain, self.job.samples(self.recordings)[0])
-        plain = bench.patch(patched, bench.sources(self.perturbed.inputs[alpha]))
-        gap = require_plain(
-            self.spec.id,
-            {"base": self.baselines["base"], "patched": self.outputs[patched][alpha]},
-            {"base": bench.base, "patched": plain},
-        )
-        flags = np.array([[c in each for c in range(len(self.names))] for each in sets])
-        self._store({"sets": flags, "outputs": np.array([self.outputs[s] for s in sets])}, gap)
-        self.pending = []
-
-    def _store(self, arrays: Arrays, gap: float | None) -> None:
-        self.records.write_arrays(self.file(self.files), arrays, self_check=gap)
-        self.files += 1
-
-
-class CircuitJob(LawJob):
     def prepare(self) -> None:
-        trace = _Growing(self)
+        """Run the search from wherever it had got to, storing its trace as it goes."""
+        trace = _GrowingTrace(self)
         trace.search()
         trace.flush()
 
-    def prepared_distance(self, stream: Stream, count: int) -> float:
-        trace = Trace(self.history, self.lock, self.spec.id)
-        plain = Perturbed(self, self.rig.plain, self.read(self.circuit.search))
+    def search_distance(self, stream: Stream, count: int) -> float:
+        """Recompute the trace's baselines and `count` of its patched sets on the plain path."""
+        trace = self.stored_trace()
+        plain = Counterfactuals(self, self.config.plain, self.read_recordings(self.spec.search))
         sets = list(trace.outputs)
         chosen = {f"set {n}": sets[n] for n in np.argsort(stream.uniform(len(sets)))[:count]}
         return distance(
@@ -113,35 +62,99 @@ class CircuitJob(LawJob):
             plain.baselines | {name: plain.patch(patched) for name, patched in chosen.items()},
         )
 
-    def outputs(self, rig: Rig, chunk: int) -> Arrays:
-        perturbed, derived = Perturbed(self, rig, [self.test[chunk]]), self.derived
-        sets = [each for found in derived.distinct for each in (found, derived.everything - found)]
-        alphas, samples = perturbed.baselines["law"].shape
-        control = np.empty((len(sets), self.spec.controls, alphas, samples), dtype=np.float32)
-        for draw in range(self.spec.controls if sets else 0):
-            sources = [
-                perturbed.bench.sources(inputs[self._donors(chunk, draw, alpha)])
-                for alpha, inputs in enumerate(self._pool)
-            ]
-            control[:, draw] = [perturbed.patch(patched, sources) for patched in sets]
-        patched = np.array([perturbed.patch(each) for each in sets], dtype=np.float32)
-        return perturbed.baselines | {
-            "everything": perturbed.patch(derived.everything),
-            "patched": patched.reshape(len(sets) // 2, 2, alphas, samples),
-            "control": control.reshape(len(sets) // 2, 2, *control.shape[1:]),
+    def outputs(self, config: PatchingConfig, chunk: int) -> Arrays:
+        """The baselines, and `everything`, `patched` and `control` as `CircuitRows` describes."""
+        moved = Counterfactuals(self, config, [self.test_recordings[chunk]])
+        circuits = self.derivation.distinct_circuits
+        everything = self.derivation.everything
+        sets = [each for circuit in circuits for each in (circuit, everything - circuit)]
+        alphas, samples = moved.baselines["law"].shape
+        draws = self.spec.controls
+        control = np.empty((len(sets), draws, alphas, samples), dtype=np.float32)
+        if sets:
+            for draw in range(draws):
+                sources = [
+                    moved.session.sources(inputs[self._donors(chunk, draw, alpha)])
+                    for alpha, inputs in enumerate(self._all_test_inputs)
+                ]
+                control[:, draw] = [moved.patch(each, sources) for each in sets]
+        patched = np.array([moved.patch(each) for each in sets], dtype=np.float32)
+        return moved.baselines | {
+            "everything": moved.patch(everything),
+            "patched": patched.reshape(len(circuits), 2, alphas, samples),
+            "control": control.reshape(len(circuits), 2, draws, alphas, samples),
         }
 
     @cached_property
-    def _pool(self) -> list[Array]:
-        return [self.samples(self.test, self.spec.family, a)[0] for a in self.spec.alphas]
+    def _all_test_inputs(self) -> list[Array]:
+        """For each alpha, the counterfactual inputs of all the test recordings, end to end."""
+        recordings = self.test_recordings
+        return [self.samples(recordings, self.spec.family, a).inputs for a in self.spec.alphas]
 
     @cached_property
-    def _sizes(self) -> list[int]:
-        return [len(self.law.inputs(recording)) for recording in self.test]
+    def _sample_counts(self) -> list[int]:
+        return [len(self.law.inputs(recording)) for recording in self.test_recordings]
 
     def _donors(self, chunk: int, draw: int, alpha: int) -> Array:
-        """For each sample, one of another recording: its own neighbours would resemble it."""
-        start, size = sum(self._sizes[:chunk]), self._sizes[chunk]
+        """For each sample of the test recording `chunk`, the index among all test samples of a
+        random one from another recording. One of its own neighbours would resemble it."""
+        start = sum(self._sample_counts[:chunk])
+        count = self._sample_counts[chunk]
         stream = Stream(self.lock.protocol.seed, "control", chunk, draw, alpha)
-        donors = stream.below(sum(self._sizes) - size, (size,))
-        return np.asarray(donors + size * (donors >= start))
+        among_others = stream.below(sum(self._sample_counts) - count, (count,))
+        return np.where(among_others < start, among_others, among_others + count)
+
+
+class _GrowingTrace(Trace):
+    """A trace that runs the network for any set that it lacks, and stores the output."""
+
+    def __init__(self, task: SearchTask) -> None:
+        super().__init__(task.records.history, task.lock, task.spec.id)
+        self.task = task
+        self.unstored: list[Components] = []
+        self.recordings = task.read_recordings(task.spec.search)
+        if not self.baselines:
+            self.baselines = self.moved.baselines
+            self._store(self.baselines, None)
+
+    @cached_property
+    def moved(self) -> Counterfactuals:
+        """The search recordings' counterfactuals. A search that is all stored never needs them."""
+        return Counterfactuals(self.task, self.task.config, self.recordings)
+
+    def output(self, patched: Components) -> Array:
+        """The observable, [alphas, samples], with these components patched."""
+        if patched not in self.outputs:
+            self.outputs[patched] = self.moved.patch(patched)
+            self.unstored.append(patched)
+            if len(self.unstored) == _SETS_PER_FILE:
+                self.flush()
+        return self.outputs[patched]
+
+    def flush(self) -> None:
+        """Store the new sets as one file, once the plain path agrees on a seeded one of them."""
+        if not self.unstored:
+            return
+        gap = self._self_check()
+        components = range(len(self.names))
+        flags = np.array([[c in patched for c in components] for patched in self.unstored])
+        outputs = np.array([self.outputs[patched] for patched in self.unstored])
+        self._store({"sets": flags, "outputs": outputs}, gap)
+        self.unstored = []
+
+    def _self_check(self) -> float:
+        """Recompute one unstored set at one alpha on the plain path, and return the distance."""
+        draws = Stream(self.seed, "self-check", self.spec.id, self.file_count).uniform(2)
+        patched = self.unstored[int(draws[0] * len(self.unstored))]
+        alpha = int(draws[1] * len(self.spec.alphas))
+        session = PatchingSession(self.task.config.plain, self.task.samples(self.recordings).inputs)
+        plain = session.patch(patched, session.sources(self.moved.inputs[alpha]))
+        return require_plain(
+            self.spec.id,
+            {"base": self.baselines["base"], "patched": self.outputs[patched][alpha]},
+            {"base": session.base, "patched": plain},
+        )
+
+    def _store(self, arrays: Arrays, self_check: float | None) -> None:
+        self.records.write_arrays(self.file_name(self.file_count), arrays, self_check=self_check)
+        self.file_count += 1

@@ -14,8 +14,10 @@ Shapes = dict[str, list[int]]
 
 
 def require_fitting_weights(model: TorchModel, weights: Path, code: str) -> None:
-    """`code` is the text of the network's pinned files."""
+    """Refuse declared blocks that the names and shapes in the weights file rule out. `code` is the
+    text of the network's pinned files, which is searched for modules that have no weights."""
     shapes = _read_shapes(weights, model.weights)
+    # Every module that holds weights: "a.b.weight" gives "a.b" and "a".
     modules = {key.rsplit(".", up)[0] for key in shapes for up in range(1, key.count(".") + 1)}
     problems = Problems()
     for block in model.blocks:
@@ -33,6 +35,7 @@ def require_fitting_weights(model: TorchModel, weights: Path, code: str) -> None
 
 
 def _read_shapes(path: Path, name: str) -> Shapes:
+    """Each tensor's shape, from the header of a safetensors file. `name` is for messages."""
     require_content(path)
     try:
         with safe_open(path, "numpy") as file:
@@ -42,7 +45,8 @@ def _read_shapes(path: Path, name: str) -> Shapes:
 
 
 def _require_encoder_layer(path: str, heads: int, shapes: Shapes, modules: set[str]) -> None:
-    """torch fixes the names and shapes within an `nn.TransformerEncoderLayer`."""
+    """Require that the weights under `path` have the names and shapes that torch gives an
+    `nn.TransformerEncoderLayer` with so many heads."""
     if f"{path}.self_attn" not in modules:
         layers = sorted(m.rpartition(".")[0] for m in modules if m.endswith(".self_attn"))
         raise InvalidInput(f"has no encoder layer {show(path)}; {hint(path, layers)}")
@@ -53,7 +57,8 @@ def _require_encoder_layer(path: str, heads: int, shapes: Shapes, modules: set[s
             'whole state dict, or declare blocks of the kinds "heads" and "mlp"'
         )
     _require_divisible(f"{path}.self_attn.out_proj", heads, shapes)
-    if not (widening := shapes.get(f"{path}.linear1.weight")):
+    widening = shapes.get(f"{path}.linear1.weight")
+    if not widening:
         return  # It is parametrised.
     width = widening[-1]
     wanted = {
@@ -61,7 +66,8 @@ def _require_encoder_layer(path: str, heads: int, shapes: Shapes, modules: set[s
         "self_attn.out_proj.weight": [width, width],
     }
     for part, shape in wanted.items():
-        if (found := shapes.get(f"{path}.{part}", shape)) != shape:
+        found = shapes.get(f"{path}.{part}", shape)
+        if found != shape:
             raise InvalidInput(
                 f"{path}.{part} has the shape {found}, where a layer of width {width} has {shape}; "
                 "save the state dict again"
@@ -69,7 +75,8 @@ def _require_encoder_layer(path: str, heads: int, shapes: Shapes, modules: set[s
 
 
 def _require_divisible(projection: str, heads: int, shapes: Shapes) -> None:
-    """Libraries differ in which axis of a weight is the input, so any may hold the heads."""
+    """Require that some axis of a projection's weight divides into the heads. Libraries differ in
+    which axis is the input."""
     shape = shapes.get(f"{projection}.weight")
     if shape and all(size % heads for size in shape):
         raise InvalidInput(
@@ -79,15 +86,17 @@ def _require_divisible(projection: str, heads: int, shapes: Shapes) -> None:
 
 
 def _require_plausible(path: str, modules: set[str], code: str) -> None:
-    """A module with no weights may yet exist. Refuse only one past the end of a list of layers, or
-    a near miss of a stored name that the code nowhere spells."""
+    """Refuse a module's path that is almost surely a mistake. One that is not among `modules`,
+    those with weights, may yet exist. So this refuses only an index past the end of a list of
+    layers, or a near miss of a stored name that the network's `code` nowhere spells."""
     parts = path.split(".")
     depth = next((n for n in range(len(parts)) if ".".join(parts[: n + 1]) not in modules), None)
     if depth is None:
         return
-    above, part, below = parts[:depth], parts[depth], parts[depth + 1 :]
+    above = parts[:depth]
+    part, *below = parts[depth:]  # `part` is the first name on the path that the weights lack.
     siblings = {m.split(".")[-1] for m in modules if m.split(".")[:-1] == above}
-    if part.isdecimal():
+    if part.isdecimal():  # An index: look for other layers that have the rest of the path.
         meant = sorted(s for s in siblings if below and ".".join([*above, s, *below]) in modules)
     elif part in re.findall(r"\w+", code):
         meant = []

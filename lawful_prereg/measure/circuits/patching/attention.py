@@ -14,23 +14,30 @@ _SCORES = 1 << 18
 
 
 class Heads(nn.Module):
+    """An attention up to its output projection. To read the pattern and the values, hook the
+    identity modules `pattern` and `values`; they run only while `pattern` has a hook."""
+
     def __init__(self, attention: nn.MultiheadAttention) -> None:
         super().__init__()
-        self.attention, self.pattern, self.values = attention, nn.Identity(), nn.Identity()
+        self.attention = attention
+        self.pattern = nn.Identity()
+        self.values = nn.Identity()
         identity = nn.Linear(attention.embed_dim, attention.embed_dim).to(attention.out_proj.weight)
         nn.init.eye_(identity.weight)
         nn.init.zeros_(identity.bias)
         attention.add_module("out_proj", identity.requires_grad_(False))
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        attention, watched = self.attention, bool(self.pattern._forward_hooks)
+        """All heads' outputs side by side, in the shape of `query`."""
+        attention = self.attention
+        watched = bool(self.pattern._forward_hooks)
         options |= {"need_weights": watched, "average_attn_weights": False}
         heads, pattern = attention(query, key, value, **options)
         if watched:
-            bias, third = attention.in_proj_bias, slice(2 * attention.embed_dim, None)
-            values = nn.functional.linear(
-                value, attention.in_proj_weight[third], None if bias is None else bias[third]
-            )
+            value_rows = slice(2 * attention.embed_dim, None)  # After the queries' and the keys'.
+            weight = attention.in_proj_weight[value_rows]
+            bias = None if attention.in_proj_bias is None else attention.in_proj_bias[value_rows]
+            values = nn.functional.linear(value, weight, bias)
             self.pattern(pattern)
             self.values(values if attention.batch_first else values.transpose(0, 1))
         return cast(Tensor, heads)
@@ -38,8 +45,9 @@ class Heads(nn.Module):
     def quickly(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         """`forward`, but small unmasked self-attention on a CPU is done for all heads at once.
         Torch's kernel takes them one by one, and with few channels spends its time on that."""
-        attention, masks = self.attention, ("attn_mask", "key_padding_mask")
-        if not (
+        attention = self.attention
+        masks = ("attn_mask", "key_padding_mask")
+        is_small_and_plain = (
             query is key is value
             and type(attention) is nn.MultiheadAttention
             and attention.batch_first
@@ -50,7 +58,8 @@ class Heads(nn.Module):
             and (query.device.type, query.ndim) == ("cpu", 3)
             and query.shape[1] <= 64
             and attention.head_dim <= 8
-        ):
+        )
+        if not is_small_and_plain:
             return Heads.forward(self, query, key, value, **options)
         kernel = _across_sequences if query.shape[1] <= 8 else _batched
         step = max(_SCORES // (attention.num_heads * query.shape[1] ** 2), 1)
@@ -58,31 +67,41 @@ class Heads(nn.Module):
 
 
 def _across_sequences(attention: nn.MultiheadAttention, tokens: Tensor) -> Tensor:
-    """For a few tokens: the sequences lie on the last axis, so each step is one vector loop."""
-    (count, length, width), channels = tokens.shape, attention.head_dim
+    """Self-attention's heads for a few tokens, from and to [sequences, tokens, width]. The
+    sequences are moved to the last axis, so that each step is one vector loop over them."""
+    count, length, width = tokens.shape
+    channels = attention.head_dim
     columns = tokens.permute(2, 1, 0).reshape(width, -1)
-    mixed = torch.addmm(attention.in_proj_bias[:, None], attention.in_proj_weight, columns)
-    query, key, value = mixed.view(3, -1, channels, length, count)
-    scores = query[:, 0, :, None] * key[:, 0, None]
+    projected = torch.addmm(attention.in_proj_bias[:, None], attention.in_proj_weight, columns)
+    query, key, value = projected.view(3, -1, channels, length, count)
+    scores = query[:, 0, :, None] * key[:, 0, None]  # [heads, queries, keys, sequences]
     for channel in range(1, channels):
         scores.addcmul_(query[:, channel, :, None], key[:, channel, None])
     pattern = scores.mul_(channels**-0.5).softmax(2)
-    heads = pattern[:, None, :, 0] * value[:, :, None, 0]
+    heads = pattern[:, None, :, 0] * value[:, :, None, 0]  # [heads, channels, queries, ...]
     for place in range(1, length):
         heads.addcmul_(pattern[:, None, :, place], value[:, :, None, place])
     return cast(Tensor, heads.reshape(width, length, count).permute(2, 1, 0))
 
 
 def _batched(attention: nn.MultiheadAttention, tokens: Tensor) -> Tensor:
-    (count, length, width), channels = tokens.shape, attention.head_dim
-    mixed = attention.in_proj_weight @ tokens.mT + attention.in_proj_bias[:, None]
-    query, key, value = mixed.view(count, 3, -1).transpose(0, 1).reshape(3, -1, channels, length)
-    scores = torch.bmm(key.mT, query * channels**-0.5)
-    scores.sub_(scores.amax(1, keepdim=True)).exp_()
-    return (torch.bmm(value, scores) / scores.sum(1, keepdim=True)).view(count, width, length).mT
+    """Self-attention's heads, from and to [sequences, tokens, width], by two batched products. The
+    softmax is normalised after the second, where there are fewer numbers to divide."""
+    count, length, width = tokens.shape
+    channels = attention.head_dim
+    projected = attention.in_proj_weight @ tokens.mT + attention.in_proj_bias[:, None]
+    by_role = projected.view(count, 3, -1).transpose(0, 1)
+    query, key, value = by_role.reshape(3, -1, channels, length)
+    scores = torch.bmm(key.mT, query * channels**-0.5)  # [sequences × heads, keys, queries]
+    weights = scores.sub_(scores.amax(1, keepdim=True)).exp_()
+    heads = torch.bmm(value, weights) / weights.sum(1, keepdim=True)
+    return heads.view(count, width, length).mT
 
 
 class OpenAttention(nn.Module):
+    """Stands in for an `nn.MultiheadAttention`, and calls `out_proj` as a module that can be
+    hooked."""
+
     def __init__(self, attention: nn.MultiheadAttention) -> None:
         super().__init__()
         self.out_proj = attention.out_proj
@@ -95,10 +114,12 @@ class OpenAttention(nn.Module):
             return getattr(self._modules["heads"].attention, name)  # type: ignore[union-attr]
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
+        """The attention's output, and None in place of its weights."""
         return self.out_proj(self.heads(query, key, value, **options)), None
 
 
 def attend(pattern: Tensor, values: Tensor) -> Tensor:
-    """[..., heads, queries, keys] on [..., keys, heads × channels]."""
+    """Apply a pattern, [..., heads, queries, keys], to values, [..., keys, heads × channels]. The
+    result is [..., queries, heads × channels]."""
     split = values.unflatten(-1, (pattern.shape[-3], -1))  # type: ignore[no-untyped-call]
     return torch.einsum("...hqk,...khc->...qhc", pattern, split).flatten(-2)

@@ -22,6 +22,8 @@ Keep = Callable[["Site", Tensor], Tensor]
 
 @dataclass(eq=False)
 class Site:
+    """One tensor of the forward pass that can be patched: a block's heads, or its MLP's output."""
+
     block: str
     module: nn.Module
     """The heads are this module's input; an MLP is its output."""
@@ -32,26 +34,32 @@ class Site:
     inside: tuple[nn.Module, nn.Module] | None = None
     """Modules whose outputs are the attention's pattern and values."""
     components: range = range(0)
+    """The numbers of its heads, or of its MLP, among all the network's components."""
 
     @property
     def name(self) -> str:
+        """The site, as messages name it."""
         return f"the heads of {self.block}" if self.heads else f"{self.block}.MLP"
 
     def hook(self, edit: Edit) -> RemovableHandle:
+        """Have every forward pass replace the site's tensor by `edit(tensor)`, until the handle is
+        removed."""
         if self.heads:
-            return self.module.register_forward_pre_hook(lambda _, a: (edit(a[0]), *a[1:]))
+            return self.module.register_forward_pre_hook(lambda _, args: (edit(args[0]), *args[1:]))
         return self.module.register_forward_hook(lambda _, __, output: edit(output))
 
     def channels(self, patched: frozenset[int], like: Tensor) -> Tensor:
-        """Which channels of the site's tensor belong to patched components."""
+        """A mask over the last axis of `like`, a tensor of this site: true for patched
+        components."""
         chosen = torch.tensor([c in patched for c in self.components], device=like.device)
         return chosen.repeat_interleave(like.shape[-1] // len(chosen))
 
 
 class Network:
+    """A user's module, with a `Site` for each part of its declared `blocks`. The module is altered:
+    its encoder layers get an `OpenAttention`, which leaves their outputs as they were."""
+
     def __init__(self, module: nn.Module, blocks: Sequence[Block]) -> None:
-        """`module` is altered: its encoder layers are opened, which leaves their outputs as they
-        were."""
         self.module = module.eval().requires_grad_(False)
         self.layers: dict[str, nn.Module] = {}
         self.sites = [site for block in blocks for site in self._sites(block)]
@@ -70,7 +78,11 @@ class Network:
     def read(
         self, inputs: Tensor, edits: dict[Site, Edit] | None = None, keep: Keep | None = None
     ) -> tuple[Tensor, dict[Site, Tensor]]:
-        """The output, and each site's tensor (or `keep(site, tensor)`) in the order of the pass."""
+        """Run one forward pass. Return the output, and each site's tensor in the order of the pass.
+
+        `edits` rewrites the tensors of some sites before they are read. If `keep` is given, then
+        `keep(site, tensor)` is returned in place of each tensor.
+        """
         found: dict[Site, Tensor] = {}
 
         def reader(site: Site) -> Edit:
@@ -98,6 +110,7 @@ class Network:
 
     @contextmanager
     def hooked(self, edits: dict[Site, Edit]) -> Iterator[None]:
+        """Apply each site's edit in every forward pass within the context."""
         with ExitStack() as stack:
             for site, edit in edits.items():
                 stack.enter_context(site.hook(edit))
@@ -110,6 +123,7 @@ class Network:
         return modules[path]
 
     def _sites(self, block: Block) -> Iterator[Site]:
+        """The sites of one declared block."""
         if isinstance(block, EncoderLayers):
             for name, path in block.modules.items():
                 yield from self._open(name, path, block.heads)
@@ -122,6 +136,8 @@ class Network:
             yield Site(block.name, self._find(block.module), 0)
 
     def _open(self, name: str, path: str, heads: int) -> Iterator[Site]:
+        """Open the attention of the encoder layer at `path` to hooks, and yield the layer's two
+        sites."""
         layer = self.layers[name] = self._find(path)
         if not isinstance(layer, nn.TransformerEncoderLayer):
             raise InvalidInput(f"{path} is a {type(layer).__name__}, not a TransformerEncoderLayer")
@@ -133,10 +149,11 @@ class Network:
         attention = OpenAttention(layer.self_attn)
         layer.add_module("self_attn", attention)
         layer.register_forward_pre_hook(lambda *_: None)  # Any hook turns the fused kernel off.
-        mixing, widening = list[nn.Module](), list[nn.Module]()
+        head_feeders: list[nn.Module] = []
+        mlp_feeders: list[nn.Module] = []
         if type(layer) is nn.TransformerEncoderLayer:  # A subclass may use these for more.
-            mixing = [layer.norm1] * layer.norm_first + [attention.heads]
-            widening = [layer.norm2] * layer.norm_first + [layer.linear1]
+            head_feeders = [layer.norm1, attention.heads] if layer.norm_first else [attention.heads]
+            mlp_feeders = [layer.norm2, layer.linear1] if layer.norm_first else [layer.linear1]
         inside = attention.heads.pattern, attention.heads.values
-        yield Site(name, attention.out_proj, heads, mixing, inside)
-        yield Site(name, layer.linear2, 0, widening)
+        yield Site(name, attention.out_proj, heads, head_feeders, inside)
+        yield Site(name, layer.linear2, 0, mlp_feeders)

@@ -26,17 +26,26 @@ class Source:
 
 
 class PlainPatcher:
+    """Patches a network on one batch of base `inputs`. `base` is their own unpatched pass."""
+
     def __init__(self, network: Network, inputs: Tensor, semantics: Semantics) -> None:
-        self.network, self.inputs, self.hold = network, inputs, semantics == "hold"
+        self.network = network
+        self.inputs = inputs
+        self.hold = semantics == "hold"
         self.base = self.source(inputs)
 
     def source(self, inputs: Tensor) -> Source:
+        """Run the network on another batch, and keep each site's tensor to patch from."""
         return Source(*self.network.read(inputs))
 
     def replaced(self, source: Source, values: dict[Site, Tensor]) -> Source:
+        """A copy of a source, with other tensors at some sites."""
         return Source(source.output, source.values | values)
 
     def patch(self, patched: frozenset[int], source: Source) -> Tensor:
+        """The network's output on the base inputs, with the components `patched` taken from
+        `source`."""
+
         def edit(site: Site) -> Edit:
             def overwrite(value: Tensor) -> Tensor:
                 others = self.base.values[site] if self.hold else value

@@ -7,70 +7,93 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lawful_prereg.measure.circuits.patching.bench import Rig
 from lawful_prereg.measure.circuits.patching.network import Site
+from lawful_prereg.measure.circuits.patching.session import PatchingConfig
 from lawful_prereg.physics import Array
 from lawful_prereg.spec.circuit import JOINT
 
-Rows = Callable[[str, Array, int], Array]
-"""From a block, its activation and the number of samples, to [rows, channels]."""
+ToRows = Callable[[str, Array, int], Array]
+"""A law's `features`: from a block, its activation and the sample count, to [rows, channels]."""
 
 
-def head_means(rig: Rig, inputs: Array) -> dict[str, Array]:
-    """Each block's heads, averaged over all samples and tokens."""
-    sums: dict[str, Array] = {}
-    for batch in rig.batches(inputs):
-        for site, value in rig.network.read(batch)[1].items():
+def head_means(config: PatchingConfig, inputs: Array) -> dict[str, Array]:
+    """For each attention block, its heads' output, [channels], averaged over samples and tokens."""
+    means: dict[str, Array] = {}
+    for batch in config.batches(inputs):
+        _, values = config.network.read(batch)
+        share = len(batch) / len(inputs)
+        for site, value in values.items():
             if site.heads:
-                mean = value.reshape(-1, value.shape[-1]).double().mean(0).cpu().numpy()
-                sums[site.block] = sums.get(site.block, 0) + mean * (len(batch) / len(inputs))
-    return sums
+                batch_mean = value.reshape(-1, value.shape[-1]).double().mean(0).cpu().numpy()
+                means[site.block] = means.get(site.block, 0) + batch_mean * share
+    return means
 
 
 def features(
-    rig: Rig, inputs: Array, rows: Rows, means: dict[str, Array], circuit: frozenset[int]
+    config: PatchingConfig,
+    inputs: Array,
+    to_rows: ToRows,
+    means: dict[str, Array],
+    circuit: frozenset[int],
 ) -> dict[str, Array]:
-    """Of every component, each encoder layer's input, each MLP once its block's heads are set to
-    their `means`, and the circuit's heads together."""
-    parts = [_features(rig, batch, rows, means, circuit) for batch in rig.batches(inputs)]
+    """The features, [rows, channels], of each site that can be probed.
+
+    The sites are every component, each encoder layer's input, each MLP once its block's heads are
+    set to their `means`, and the heads of `circuit` side by side.
+    """
+    batches = config.batches(inputs)
+    parts = [_batch_features(config, batch, to_rows, means, circuit) for batch in batches]
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def _features(
-    rig: Rig, batch: Tensor, rows: Rows, means: dict[str, Array], circuit: frozenset[int]
+def _batch_features(
+    config: PatchingConfig,
+    batch: Tensor,
+    to_rows: ToRows,
+    means: dict[str, Array],
+    circuit: frozenset[int],
 ) -> dict[str, Array]:
-    network, found, joint = rig.network, dict[str, Array](), list[Array]()
+    """`features` of one batch."""
+    network = config.network
+    found: dict[str, Array] = {}
+    circuit_heads: list[Array] = []
 
-    def take(block: str, value: Tensor) -> Array:
-        return np.array(rows(block, value.cpu().numpy(), len(batch)), dtype=np.float64)
+    def rows_of(block: str, value: Tensor) -> Array:
+        return np.array(to_rows(block, value.cpu().numpy(), len(batch)), dtype=np.float64)
 
-    def reader(name: str) -> Callable[[object, tuple[Tensor, ...]], None]:
-        return lambda _, given: found.update({f"{name}.input": take(name, given[0])})
+    def input_reader(layer: str) -> Callable[[object, tuple[Tensor, ...]], None]:
+        return lambda _, given: found.update({f"{layer}.input": rows_of(layer, given[0])})
 
-    def ablated(heads: Site, mlp: Site) -> Tensor:
-        mean = torch.tensor(means[heads.block], dtype=torch.float32, device=rig.device)
-        return network.read(batch, {heads: lambda value: mean.expand_as(value).clone()})[1][mlp]
+    def mlp_with_heads_ablated(mlp: Site, heads: Site) -> Tensor:
+        mean = torch.tensor(means[heads.block], dtype=torch.float32, device=config.device)
+        _, ablated = network.read(batch, {heads: lambda value: mean.expand_as(value).clone()})
+        return ablated[mlp]
 
     with ExitStack() as stack:
         for name, layer in network.layers.items():
-            stack.enter_context(layer.register_forward_pre_hook(reader(name)))
-        values = network.read(batch)[1]
+            stack.enter_context(layer.register_forward_pre_hook(input_reader(name)))
+        _, values = network.read(batch)
     attention = {site.block: site for site in network.sites if site.heads}
     for site in network.sites:
-        whole = take(site.block, values[site])
+        whole = rows_of(site.block, values[site])
         if site.heads:
             for head, part in enumerate(np.split(whole, site.heads, axis=-1)):
                 found[f"{site.block}.h{head}"] = part
-                joint += [part] * (site.components[head] in circuit)
+                if site.components[head] in circuit:
+                    circuit_heads.append(part)
         else:
             found[site.name] = whole
-            if heads := attention.get(site.block):
-                found[f"{site.name}.ablated"] = take(site.block, ablated(heads, site))
-    return found | ({JOINT: np.concatenate(joint, axis=-1)} if joint else {})
+            if site.block in attention:
+                ablated = mlp_with_heads_ablated(site, attention[site.block])
+                found[f"{site.name}.ablated"] = rows_of(site.block, ablated)
+    if circuit_heads:
+        found[JOINT] = np.concatenate(circuit_heads, axis=-1)
+    return found
 
 
 def ridge(rows: Array, target: Array, penalty: float) -> Array:
-    """The weights, then the intercept, which is not penalised."""
+    """Ridge regression of `target`, [n], on `rows`, [n, channels]. Returns the weights and then the
+    intercept, which is not penalised: [channels + 1]."""
     centre = rows.mean(axis=0)
     centred = rows - centre
     gram = centred.T @ centred + penalty * np.eye(rows.shape[1])

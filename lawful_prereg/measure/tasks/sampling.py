@@ -1,5 +1,6 @@
 """Which rows a replay recomputes."""
 
+import math
 import time
 from collections.abc import Iterator
 
@@ -8,6 +9,7 @@ import numpy as np
 from lawful_prereg.endpoints.analysis import loader
 from lawful_prereg.endpoints.influence import influential_rows
 from lawful_prereg.spec.lock import Lock, Table
+from lawful_prereg.stats.arrays import Ints
 from lawful_prereg.stats.stream import Stream
 from lawful_prereg.store.records import Records
 
@@ -23,7 +25,8 @@ _SECONDS_PER_ROW = 1e-4
 
 
 def affordable_rows(lock: Lock, table: Table, seconds_per_token: float, seconds: float) -> int:
-    """All of a table's rows if they take about `seconds`, or else as many as take half of that."""
+    """How many rows to replay: all if they take about `seconds`, or else as many as take half of
+    that."""
     per_row = _TOKENS_PER_ROW * seconds_per_token + _SECONDS_PER_ROW
     if table.cost * seconds_per_token + table.rows * per_row <= seconds:
         return table.rows
@@ -35,33 +38,44 @@ def affordable_rows(lock: Lock, table: Table, seconds_per_token: float, seconds:
 
 
 def choose_rows(records: Records, lock: Lock, count: int, stream: Stream) -> list[int]:
-    """`count` rows in rising order: those that move the primaries most, and a random sample."""
-    table, history = records.table, records.history
+    """Choose `count` rows, in rising order: those that move the primary endpoints most, and a
+    random sample."""
+    table = records.table
     if count >= table.rows:
         return list(range(table.rows))
-    chosen: list[int] = []
-    if (wanted := min((count - _RANDOM_FIRST) // 2, _MOST_INFLUENTIAL)) > 0:
-        chosen = influential_rows(lock, loader(history, lock), records.measurement, wanted)
-    return _fill_evenly(chosen, table, count, stream)
+    influential: list[int] = []
+    wanted = min((count - _RANDOM_FIRST) // 2, _MOST_INFLUENTIAL)
+    if wanted > 0:
+        load = loader(records.history, lock)
+        influential = influential_rows(lock, load, records.measurement, wanted)
+    return _fill_evenly(influential, table, count, stream)
 
 
 def _fill_evenly(rows: list[int], table: Table, count: int, stream: Stream) -> list[int]:
     """Add rows that cover the levels of every axis evenly, so that forging only one direction or
     one layer, which can be enough to change a verdict, does not slip through the sample."""
-    shape, chosen = [len(axis) for axis in table.axes], dict.fromkeys(rows)
+    shape = [len(axis) for axis in table.axes]
+    chosen = dict.fromkeys(rows)  # An ordered set.
     while len(chosen) < count:
-        rounds = (stream.uniform(-(-count // n) * n).reshape(-1, n) for n in shape)
-        places = tuple(draws.argsort(axis=1).ravel()[:count] for draws in rounds)
-        chosen |= dict.fromkeys(np.ravel_multi_index(places, shape).tolist())
+        indices = tuple(_shuffled_cycles(size, count, stream) for size in shape)
+        chosen |= dict.fromkeys(np.ravel_multi_index(indices, shape).tolist())
     return sorted(list(chosen)[:count])
+
+
+def _shuffled_cycles(size: int, count: int, stream: Stream) -> Ints:
+    """The first `count` numbers of a series of random permutations of `range(size)`."""
+    cycles = math.ceil(count / size)
+    return stream.uniform(cycles * size).reshape(cycles, size).argsort(axis=1).ravel()[:count]
 
 
 def sampled_chunks(table: Table, stream: Stream, rows: int | None, seconds: float) -> Iterator[int]:
     """Chunks in a random order, for tables whose cost the lock cannot know: enough for `rows`, or
     by default as many as the caller gets through in `seconds`."""
-    deadline, taken = time.monotonic() + seconds, 0
+    deadline = time.monotonic() + seconds
+    taken = 0
     for chunk in stream.uniform(len(table.chunks)).argsort().tolist():
-        if taken >= (rows or LEAST_ROWS) and (rows or time.monotonic() > deadline):
+        enough = taken >= rows if rows else taken >= LEAST_ROWS and time.monotonic() > deadline
+        if enough:
             return
         yield chunk
         taken += len(table.span(chunk))

@@ -1,0 +1,133 @@
+"""Reading a sealed law measurement: its rows, and its summary in the results."""
+
+from dataclasses import asdict
+from typing import Any, NotRequired, TypedDict, assert_never
+
+import numpy as np
+import polars as pl
+
+from lawful_prereg.endpoints.circuits import tables
+from lawful_prereg.endpoints.circuits.tables import CircuitRows, Derivation, Row
+from lawful_prereg.endpoints.circuits.trace import Scorer, Trace, part_name, read_outputs
+from lawful_prereg.errors import Refused
+from lawful_prereg.seal.history import History
+from lawful_prereg.spec import circuit
+from lawful_prereg.spec.circuit import LawInputs, LawKind, LawMeasurement
+from lawful_prereg.spec.lock import Lock
+from lawful_prereg.store.frames import schema
+from lawful_prereg.store.records import Arrays, Records
+
+
+class FoundCircuit(TypedDict):
+    """The circuit at one tau, with its scores on the search recordings."""
+
+    tau: float
+    components: list[str]
+    delta_suf: float
+    delta_nec: float
+
+
+class SearchSummary(TypedDict):
+    """How a search went. `sets` counts the patched sets that it scored."""
+
+    sets: int
+    m0: float | None
+    circuits: list[FoundCircuit]
+    decisions: list[dict[str, Any]]
+
+
+class LawSummary(TypedDict):
+    """A law measurement's entry under `circuits` in the results."""
+
+    kind: LawKind
+    refusal: str | None
+    """Why the search stopped short, if it did."""
+    pooled: list[Row]
+    """The rows that all test samples give together."""
+    resolvable: NotRequired[float]
+    search: NotRequired[SearchSummary]
+
+
+def law_rows(spec: LawMeasurement, records: Records, lock: Lock) -> pl.DataFrame:
+    """Work out a sealed law measurement's rows, with their labels, from its stored outputs."""
+    derivation, parts = _read_parts(spec, records, lock)
+    rows = [row for of_recording in derivation.by_recording(parts) for row in of_recording]
+    values = pl.DataFrame(rows, schema=schema(records.table, records.table.values))
+    return records.planned.frame().hstack(values)
+
+
+def summaries(history: History, lock: Lock) -> dict[str, LawSummary]:
+    """Summarise each of a lock's sealed law measurements."""
+    found = {}
+    for name in sorted(lock.tables):
+        spec = lock.measurement(name)
+        if isinstance(spec, LawMeasurement) and history.progress(name, lock).sealed:
+            found[name] = _summary(spec, Records(history, name, lock), lock)
+    return found
+
+
+def _summary(spec: LawMeasurement, records: Records, lock: Lock) -> LawSummary:
+    derivation, parts = _read_parts(spec, records, lock)
+    pooled = {name: np.concatenate([part[name] for part in parts], axis=-1) for name in parts[0]}
+    rows = zip(derivation.levels(spec, derivation.model), derivation.rows(pooled), strict=True)
+    summary = LawSummary(
+        kind=spec.kind,
+        refusal=derivation.search.refusal,
+        pooled=[{derivation.key: level} | row for level, row in rows],
+    )
+    resolvable = LawInputs.model_validate(records.table.job).resolvable
+    if resolvable is not None:
+        summary["resolvable"] = resolvable
+    if isinstance(derivation, CircuitRows):
+        summary["search"] = _search_summary(derivation)
+    return summary
+
+
+def _read_parts(
+    spec: LawMeasurement, records: Records, lock: Lock
+) -> tuple[Derivation[Any], list[Arrays]]:
+    """Redo the measurement's search from its trace, and read each test recording's outputs."""
+    if not records.progress.sealed:
+        raise Refused(records.not_sealed())
+    derivation = _derivation(spec, Trace(records.history, lock, spec.search_id))
+    shapes = derivation.shapes()
+    chunks = range(len(records.table.chunks))
+    return derivation, [read_outputs(records, part_name(chunk), shapes) for chunk in chunks]
+
+
+def _derivation(spec: LawMeasurement, trace: Trace) -> Derivation[Any]:
+    match spec:
+        case circuit.Circuit():
+            return tables.CircuitRows(spec, trace)
+        case circuit.CircuitResponse():
+            return tables.ResponseRows(spec, trace)
+        case circuit.CircuitAttention():
+            return tables.AttentionRows(spec, trace)
+        case circuit.CircuitProbe():
+            return tables.ProbeRows(spec, trace)
+        case _:
+            assert_never(spec)
+
+
+def _search_summary(derivation: CircuitRows) -> SearchSummary:
+    """The search's decisions, and each circuit's scores on the search recordings."""
+    trace = derivation.trace
+    decisions = [
+        asdict(decision) | {"component": trace.names[decision.component]}
+        for decision in derivation.search.decisions
+    ]
+    if not trace.outputs:
+        return SearchSummary(sets=0, m0=None, circuits=[], decisions=decisions)
+    score = Scorer(trace.spec, trace.baselines)
+    circuits = [
+        FoundCircuit(
+            tau=tau,
+            components=trace.named(found),
+            delta_suf=score.m0 - float(score(trace.output(found))),
+            delta_nec=score.m0 - float(score(trace.output(derivation.everything - found))),
+        )
+        for tau, found in zip(trace.spec.taus, derivation.search.circuits, strict=False)
+    ]
+    return SearchSummary(
+        sets=len(trace.outputs), m0=score.m0, circuits=circuits, decisions=decisions
+    )

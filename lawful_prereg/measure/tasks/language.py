@@ -1,0 +1,199 @@
+"""Running and replaying a measurement on the language-model engine."""
+
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from lawful_prereg.endpoints.replaced import Replacement
+from lawful_prereg.engine.request import Point, Request
+from lawful_prereg.engine.runner import Engine
+from lawful_prereg.errors import LawfulError, Refused, RunFailed, show
+from lawful_prereg.measure.agreement import Agreement, Mismatch, compare_arrays, compare_rows
+from lawful_prereg.measure.job import BaseJob
+from lawful_prereg.measure.tasks.base import Rechecked, Replayed, ReplayReport, Task, TaskInputs
+from lawful_prereg.measure.tasks.sampling import LEAST_ROWS, affordable_rows, choose_rows
+from lawful_prereg.spec.lock import Lock, unpack
+from lawful_prereg.stats.stream import Stream
+from lawful_prereg.store.records import FITTED, Piece
+
+_HALF_PRECISION_ROWS = 4
+"""More rows of the first chunk to check, where one row says little."""
+_RECHECKED_ROWS = 8
+_REPLAYED_PLAIN_ROWS = 6
+
+
+class LanguageTask(Task):
+    """Computes a job's rows on the engine's fast path, and checks some on the plain path."""
+
+    def __init__(self, make_job: Callable[[Lock, str, Path], BaseJob], inputs: TaskInputs) -> None:
+        super().__init__(inputs)
+        self.engine = inputs.get_engine()
+        self.job = make_job(self.lock, self.records.measurement, self.paths.root)
+        self._stream = Stream(self.lock.protocol.seed, "self-check", self.records.measurement)
+        random_chunk = self.table.span(self._draw(range(len(self.table.chunks))))
+        self._always_checked = self._draw_rows(random_chunk, 1)
+        self._always_checked |= self._draw_rows(self.job.longest(), 1)
+
+    def prepare(self) -> None:
+        """Give the job the arrays that all its rows need, fitting them unless they are stored."""
+        arrays = self.records.read_arrays(FITTED) or self.job.fit(self.engine)
+        self.records.write_arrays(FITTED, arrays)
+        self.job.use(arrays)
+
+    def recheck(self) -> Rechecked | None:
+        """Compare a few rows of the last stored chunk, if there is one."""
+        stored = self.records.progress.chunks
+        if not stored:
+            return None
+        self.prepare()
+        rows = sorted(self._draw_rows(self.table.span(max(stored)), _RECHECKED_ROWS))
+        found = compare_rows(self.job, self.engine, rows, self.records.values_at(rows), plain=False)
+        return Rechecked(found.difference, agrees=found.mismatch is None)
+
+    def compute_chunk(self, chunk: int, is_first: bool) -> list[Piece]:
+        """Return the chunk's files, or raise if the plain path disagrees with a checked row."""
+        span = self.table.span(chunk)
+        values, array_files = self.job.chunk(self.engine, chunk)
+        rows_piece = self.records.rows_piece(chunk, values)
+        if rows := self._rows_to_check(span, is_first):
+            offsets = [row - span.start for row in rows]
+            claimed = {name: column[offsets] for name, column in values.items()}
+            found = compare_rows(self.job, self.engine, rows, claimed, plain=True)
+            if found.mismatch:
+                raise self._self_check_failure(found.mismatch)
+            rows_piece = rows_piece._replace(self_check=found.difference, noise=found.noise or None)
+        pieces = [self.records.arrays_piece(name, arrays) for name, arrays in array_files.items()]
+        return [*pieces, rows_piece]
+
+    def finish(self) -> dict[str, str | None]:
+        """Store the arrays that the job makes from all its chunks, such as a fitted lens."""
+        for name, arrays in self.job.finish(self.records.read_arrays):
+            self.records.write_arrays(name, arrays)
+        return {}
+
+    def replay(self, seed: int, rows: int | None, seconds: float) -> Replayed:
+        """Check the stored arrays, the frozen token ids, a sample of rows on the fast path, and a
+        few of that sample on the plain path."""
+        self._replay_arrays(seed)
+        self._require_own_tokens()
+        self.job.use(self.records.read_arrays(FITTED) or {})
+
+        if rows is None and self.table.rows > LEAST_ROWS:
+            rows = affordable_rows(self.lock, self.table, _seconds_per_token(self.engine), seconds)
+        stream = Stream(seed, "replay", self.records.measurement)
+        sample = choose_rows(self.records, self.lock, rows or self.table.rows, stream)
+        shuffled = stream.uniform(len(sample)).argsort()
+        plain_rows = sorted(sample[index] for index in shuffled[:_REPLAYED_PLAIN_ROWS])
+
+        agreements = []
+        if plain_rows != sample:
+            agreements.append(self._replay_rows(sample, seed, plain=False))
+        agreements.append(self._replay_rows(plain_rows, seed, plain=True))
+        of_whole_sample = agreements[0]
+        furthest = max(agreements, key=lambda agreement: agreement.difference)
+        report = ReplayReport(
+            rows=len(sample),
+            of=self.table.rows,
+            plain_rows=len(plain_rows),
+            difference=furthest.difference,
+            tolerance=furthest.tolerance,
+            noise=of_whole_sample.noise,
+        )
+        return Replayed(report, Replacement(np.array(sample), of_whole_sample.found))
+
+    def _rows_to_check(self, span: range, is_first: bool) -> list[int]:
+        """The rows of a chunk that the plain path recomputes.
+
+        Every run checks one row of a random chunk and one of the longest prompt. A process's first
+        chunk gets a row of its own if neither lies there; in half precision, it gets a few more.
+        """
+        rows = {row for row in self._always_checked if row in span}
+        if is_first and self.job.model.dtype != "float32":
+            rows |= self._draw_rows(span, _HALF_PRECISION_ROWS)
+        elif is_first and not rows:
+            rows = self._draw_rows(span, 1)
+        return sorted(rows)
+
+    def _draw_rows(self, span: range, count: int) -> set[int]:
+        """Draw `count` times, with replacement, from the span's rows most worth checking."""
+        candidates = self.job.telling(span)
+        return {self._draw(candidates) for _ in range(count)}
+
+    def _draw(self, choices: Sequence[int]) -> int:
+        return choices[int(self._stream.uniform(1)[0] * len(choices))]
+
+    def _self_check_failure(self, mismatch: Mismatch) -> RunFailed:
+        cause = (
+            f"Rounding in {self.job.model.dtype} moves these rows too much for anyone to check them"
+            if mismatch.could_be_noise
+            else "Rounding does not explain that: try another --device, and please report this"
+        )
+        return RunFailed(
+            f"{self.records.measurement}: this run differs from the plain path by {mismatch}, so "
+            f"it stored nothing more. {cause}"
+        )
+
+    def _replay_arrays(self, seed: int) -> None:
+        """Raise if a stored file of arrays is not what the plain path gives."""
+        if unlike := compare_arrays(self.job, self.engine, self.records.read_arrays, seed):
+            file, mismatch = unlike
+            folder = self.paths.name(self.records.progress.folder)
+            problem = f"{folder}/{file}.safetensors: differs from what the lock gives by {mismatch}"
+            raise self._replay_failure(problem, mismatch)
+
+    def _require_own_tokens(self) -> None:
+        """Refuse a lock in which a prompt's token ids do not encode its text."""
+        for item in self.lock.prompts:
+            frozen = self.job.model.prompts.get(item.id)
+            if frozen is None:
+                continue
+            text = frozen.rendered or item.text or ""
+            if not self.engine.model.vocabulary.encodes(text, unpack(frozen.ids)):
+                name = self.paths.name(self.paths.lock(self.lock.version))
+                raise Refused(f"{name}: the token ids of {show(item.id)} are not those of its text")
+
+    def _replay_rows(self, rows: list[int], seed: int, *, plain: bool) -> Agreement:
+        """Recompute stored rows, given in rising order, and raise if they disagree."""
+        stored = self.records.values_at(rows)
+        agreement = compare_rows(self.job, self.engine, rows, stored, plain=plain)
+        if mismatch := agreement.mismatch:
+            raise self._replay_failure(self._describe_rows(mismatch, seed), mismatch)
+        return agreement
+
+    def _describe_rows(self, mismatch: Mismatch, seed: int) -> str:
+        """A sentence that names the furthest row of a mismatch, by its file and its key."""
+        row, *others = mismatch.rows
+        keys = self.records.planned.frame(range(row, row + 1), labels=False)
+        key = show(keys.row(0, named=True), 200)
+        progress = self.records.progress
+        file = progress.folder / progress.chunks[self.table.chunk_of(row)].file
+        verb = f"and {len(others):,} like it differ" if others else "differs"
+        return (
+            f"{self.paths.name(file)}: the row {key} {verb} from what the model gives by "
+            f"{mismatch}, with seed {seed}"
+        )
+
+    def _replay_failure(self, problem: str, mismatch: Mismatch) -> LawfulError:
+        """`Refused`, which accuses the author, unless rounding could explain the mismatch."""
+        if not mismatch.could_be_noise:
+            return Refused(problem)
+        return RunFailed(
+            f"{problem}. Rounding in {self.job.model.dtype} moves it as much on this machine, so "
+            "it can be neither confirmed nor refuted"
+        )
+
+
+def _seconds_per_token(engine: Engine) -> float:
+    """Time the engine on ever larger batches of arbitrary tokens, until one takes 0.25 s."""
+    length = 8
+    last_state = (Point(engine.model.last), length - 1)
+    for batch in (2, 16, 128):
+        requests = [Request((token,) * length, (), (last_state,)) for token in range(batch)]
+        began = time.monotonic()
+        engine.read(requests).states.cpu()
+        seconds = time.monotonic() - began
+        if seconds > 0.25:
+            break
+    return seconds / (batch * length)

@@ -16,8 +16,11 @@ from lawful_prereg.spec.rehearsed import NullRehearsal
 def judge_design(
     lock: Lock, root: Path, rehearsal: Rehearsal, problems: Problems
 ) -> tuple[list[Finding], NullRehearsal]:
-    """The findings before any waiver, and what the simulations showed. Only a confirmatory study
-    must hold its level."""
+    """Run the design checks, and simulate the study where its hypothesis is false.
+
+    Returns the findings before any waiver, and the record of the simulations. Only in a
+    confirmatory study do too many false passes, or unmatched controls, count as findings.
+    """
     static = list(design_findings(lock.endpoints.items, lock.readable, rehearsal, problems))
     judged = rehearse_nulls(lock.endpoints, rehearsal)
     if lock.version_of("design") == 1:
@@ -25,13 +28,14 @@ def judge_design(
     # The rule on dependent units only guesses, so a simulation that clears an endpoint decides.
     found = [f for f in static if f.check != "dependent_units" or f.subject not in judged.cleared]
     if lock.protocol.role == "confirmatory":
-        repeats = {finding.subject for finding in found if finding.check == "repeats_as_units"}
-        for finding in judged.findings:
-            if finding.check != "dependent_units" or finding.subject not in repeats:
-                found = [
-                    f for f in found if (f.check, f.subject) != (finding.check, finding.subject)
-                ]
-                found.append(finding)
+        has_repeats = {finding.subject for finding in found if finding.check == "repeats_as_units"}
+        for simulated in judged.findings:
+            if simulated.check == "dependent_units" and simulated.subject in has_repeats:
+                continue  # The finding on repeats already names the cause.
+            # A simulated finding replaces a static one of the same check and subject.
+            key = (simulated.check, simulated.subject)
+            found = [finding for finding in found if (finding.check, finding.subject) != key]
+            found.append(simulated)
         found += control_findings(lock, root, rehearsal)
     return found, judged.record
 

@@ -29,19 +29,22 @@ from lawful_prereg.stats.arrays import Ints
 
 Words = tuple[str, ...]
 Pairs = Iterator[tuple[int, int]]
+"""The index of a prompt, and that of a reference."""
 
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
 _SIGN = r"\p{S}()\[\]{}*/%&#@\\-"
 _WORD = rf"\d+(?:[.,]\d+)*|[[\p{{L}}\p{{M}}]--[{_UNSPACED}]]+|[\p{{L}}\p{{M}}\p{{N}}{_SIGN}]"
 _LETTER = re.compile(r"[^\W\d_]")
 _FRAME_SHARE = 0.75
+_WORD_BYTES = 8
+"""A varying part is held as bytes, with an int64 for each word, so that it can be hashed."""
 _SHORT = 50
 """The longest varying part in which an added word is sought. A longer one is a near copy."""
 
 
 def split(texts: Sequence[str]) -> list[Words]:
-    """Lower-cased words, numbers and signs, without the punctuation of prose. In a script that
-    puts no space between words, each character is one."""
+    """Split each text into lower-cased words, numbers and signs, without the punctuation of prose.
+    In a script that puts no space between words, each character is a word."""
     plain = pl.Series(texts, dtype=pl.String).str.normalize("NFKC").str.to_lowercase()
     plain = plain.str.replace_all(r"\p{Cf}", "").str.replace_all(r"(\p{L})-(\p{L})", "$1 $2")
     found = plain.str.extract_all(_WORD).to_list()
@@ -49,9 +52,10 @@ def split(texts: Sequence[str]) -> list[Words]:
 
 
 def repeats(prompts: Sequence[str], references: Sequence[str], threshold: float) -> dict[int, int]:
-    """The place of each prompt that repeats a reference, to the place of that reference.
+    """Map the index of each prompt that repeats a reference to the index of that reference.
 
-    `threshold` is how alike two wholes must be, from 0 to 1.
+    The module's docstring says what a repeat is. `threshold` is how alike two whole texts must be,
+    from 0 to 1.
     """
     if not prompts or not references:
         return {}
@@ -60,75 +64,98 @@ def repeats(prompts: Sequence[str], references: Sequence[str], threshold: float)
 
 @functools.lru_cache(maxsize=256)
 def _repeats(prompts: Words, references: Words, threshold: float) -> list[tuple[int, int]]:
-    words = split(prompts)
-    places = {each: place for place, each in enumerate(split(references))}
-    ours, theirs = list(dict.fromkeys(words)), list(places)
-    found = {ours[i]: places[theirs[j]] for i, j in _matches(ours, theirs, threshold).items()}
-    return [(place, found[each]) for place, each in enumerate(words) if each in found]
+    """`repeats` as a cached list of pairs. Texts with the same words are compared only once."""
+    split_prompts = split(prompts)
+    reference_index = {words: index for index, words in enumerate(split(references))}
+    ours = list(dict.fromkeys(split_prompts))
+    theirs = list(reference_index)
+    matches = _matches(ours, theirs, threshold)
+    found = {ours[i]: reference_index[theirs[j]] for i, j in matches.items()}
+    return [(index, found[words]) for index, words in enumerate(split_prompts) if words in found]
 
 
 def _matches(ours: list[Words], theirs: list[Words], threshold: float) -> dict[int, int]:
+    """Map i to j wherever `ours[i]` repeats `theirs[j]`. Each list holds distinct prompts."""
+    # The same letters, numbers and signs.
     spelt = {_spelling(words): j for j, words in enumerate(theirs)}
     found = {i: spelt[key] for i, key in enumerate(map(_spelling, ours)) if key in spelt}
     if len(found) == len(ours):
         return found
-    numbering: dict[str, int] = defaultdict(itertools.count().__next__)
-    left, right = _Set(ours, numbering), _Set(theirs, numbering)
-    # A word may be in the frame of one set and vary in the other, so both frames are tried too.
-    both = np.union1d(left.frame, right.frame)
-    parts = [left.without(left.frame), right.without(right.frame)]
-    for own, other in (parts, [left.without(both), right.without(both)]):
-        for i, j in _equal(own, other):
-            if i not in found and _alike(ours[i], theirs[j], threshold, reworded=bool(own[i])):
+
+    # The same varying part: what is left without the frame, the words that most of a set has. A
+    # word may be in one set's frame and vary in the other, so both frames together are tried too.
+    word_numbers: dict[str, int] = defaultdict(itertools.count().__next__)
+    left = _PromptSet(ours, word_numbers)
+    right = _PromptSet(theirs, word_numbers)
+    both_frames = np.union1d(left.frame, right.frame)
+    varying = (left.without(left.frame), right.without(right.frame))
+    varying_in_both = (left.without(both_frames), right.without(both_frames))
+    for our_parts, their_parts in (varying, varying_in_both):
+        for i, j in _equal(our_parts, their_parts):
+            reworded = bool(our_parts[i])
+            if i not in found and _alike(ours[i], theirs[j], threshold, reworded):
                 found[i] = j
+
     for i, j in _near_copies(left, right, threshold):
         if i not in found and not _asks_another_question(ours[i], theirs[j]):
             found[i] = j
-    # Alone, such a pair is two items, as Guinea and Equatorial Guinea are.
+
+    # One added word counts only if half the set has one. Alone, such a pair is two items, as
+    # Guinea and Equatorial Guinea are.
     padded = {
         i: j
-        for i, j in _equal_but_for_a_word(*parts)
+        for i, j in _equal_but_for_a_word(*varying)
         if i not in found and _alike(ours[i], theirs[j], threshold, reworded=False)
     }
     return found | padded if 2 * len(padded) >= len(ours) else found
 
 
 def _spelling(words: Words) -> str:
+    """The words run together, with a space kept before each number so that 1 2 is not 12."""
     return "".join([f" {word}" if word[0].isdigit() else word for word in words])
 
 
-class _Set:
-    """Distinct prompts as one array of word numbers."""
+class _PromptSet:
+    """Distinct prompts as one array of word numbers. `word_numbers` numbers any new word."""
 
-    def __init__(self, prompts: list[Words], numbering: dict[str, int]) -> None:
+    def __init__(self, prompts: list[Words], word_numbers: dict[str, int]) -> None:
         lengths = [len(words) for words in prompts]
         every = itertools.chain.from_iterable(prompts)
-        self.codes = np.fromiter(map(numbering.__getitem__, every), np.int64, sum(lengths))
+        self.codes = np.fromiter(map(word_numbers.__getitem__, every), np.int64, sum(lengths))
+        """The number of each word of each prompt, end to end."""
         self.starts = np.cumsum([0, *lengths])
         owners = np.repeat(np.arange(len(prompts)), lengths)
-        self.uses = self.codes << 32 | _earlier_equals(owners << 32 | self.codes)
-        """Each word with the number of times that its prompt has used it before."""
+        earlier_uses = _earlier_equals(owners << 32 | self.codes)
+        self.uses = self.codes << 32 | earlier_uses
+        """Each word (high 32 bits) with how often its prompt has used it before (low 32 bits)."""
         uses, holders = np.unique(self.uses, return_counts=True)
         self.frame = uses[holders >= _FRAME_SHARE * len(prompts)]
+        """The uses that most of the prompts have."""
 
     def prompts(self) -> list[Ints]:
+        """Each prompt's word numbers."""
         return [self.codes[start:end] for start, end in itertools.pairwise(self.starts.tolist())]
 
     def without(self, frame: Ints) -> list[bytes]:
-        """What is left of each prompt, at eight bytes a word."""
+        """Each prompt's word numbers, as bytes, less the uses of words that are in `frame`."""
         kept = ~np.isin(self.uses, frame)
-        data, edges = self.codes[kept].tobytes(), 8 * np.append(0, np.cumsum(kept))[self.starts]
+        data = self.codes[kept].tobytes()
+        kept_before = np.append(0, np.cumsum(kept))
+        edges = _WORD_BYTES * kept_before[self.starts]
         return [data[start:end] for start, end in itertools.pairwise(edges.tolist())]
 
 
 def _earlier_equals(values: Ints) -> Ints:
+    """For each value, how many equal ones come before it: [7, 3, 7] gives [0, 0, 1]."""
     order = np.argsort(values, kind="stable")
-    ordered, counts = values[order], np.empty_like(values)
+    ordered = values[order]
+    counts = np.empty_like(values)
     counts[order] = np.arange(len(values)) - np.searchsorted(ordered, ordered)
     return counts
 
 
 def _places(parts: list[bytes]) -> dict[bytes, list[int]]:
+    """Map each distinct part to the indices at which it occurs."""
     places = defaultdict(list)
     for place, part in enumerate(parts):
         places[part].append(place)
@@ -136,32 +163,42 @@ def _places(parts: list[bytes]) -> dict[bytes, list[int]]:
 
 
 def _equal(ours: list[bytes], theirs: list[bytes]) -> Pairs:
+    """Every (i, j) for which `ours[i] == theirs[j]`."""
     places = _places(theirs)
     return ((i, j) for i, part in enumerate(ours) for j in places.get(part, ()))
 
 
 def _equal_but_for_a_word(ours: list[bytes], theirs: list[bytes]) -> Pairs:
+    """Every (i, j) for which `ours[i]`, with one of its words taken out, is `theirs[j]`."""
     places = _places(theirs)
     for i, part in enumerate(ours):
-        if 8 < len(part) <= 8 * _SHORT:
-            for cut in range(0, len(part), 8):
-                yield from ((i, j) for j in places.get(part[:cut] + part[cut + 8 :], ()))
+        if _WORD_BYTES < len(part) <= _WORD_BYTES * _SHORT:
+            for cut in range(0, len(part), _WORD_BYTES):
+                shortened = part[:cut] + part[cut + _WORD_BYTES :]
+                yield from ((i, j) for j in places.get(shortened, ()))
 
 
-def _near_copies(left: _Set, right: _Set, threshold: float) -> Pairs:
-    """Pairs whose Jaccard index of 5-grams reaches the threshold, when the grams that they share
-    with other prompts of their sets do not count in its favour."""
+def _near_copies(left: _PromptSet, right: _PromptSet, threshold: float) -> Pairs:
+    """The pairs (i in `left`, j in `right`) whose Jaccard index of 5-grams reaches the threshold.
+
+    A shared gram counts only if no other prompt of either set has it, so a template counts for
+    nothing. Each i is tried with the one j that shares the most such grams.
+    """
     count = len(left.starts) - 1
     grams = incidence(left.prompts() + right.prompts())
     ours, theirs = grams[:count], grams[count:]
-    holders = [np.bincount(side.indices, minlength=grams.shape[1]) for side in (ours, theirs)]
-    peculiar = np.flatnonzero((holders[0] == 1) & (holders[1] == 1))
-    shared = (ours[:, peculiar] @ theirs[:, peculiar].T).tocoo()
-    order = np.lexsort((-shared.data, shared.row))
-    best = order[np.unique(shared.row[order], return_index=True)[1]]
-    rows, columns, own = shared.row[best], shared.col[best], shared.data[best].astype(float)
+    our_holders = np.bincount(ours.indices, minlength=grams.shape[1])
+    their_holders = np.bincount(theirs.indices, minlength=grams.shape[1])
+    exclusive = np.flatnonzero((our_holders == 1) & (their_holders == 1))
+    pairs = (ours[:, exclusive] @ theirs[:, exclusive].T).tocoo()
+
+    order = np.lexsort((-pairs.data, pairs.row))  # By row, with the most shared grams first.
+    _, first_of_row = np.unique(pairs.row[order], return_index=True)
+    best = order[first_of_row]
+    rows, columns = pairs.row[best], pairs.col[best]
+    shared = pairs.data[best].astype(float)
     differing = np.diff((ours[rows] != theirs[columns]).indptr)
-    near: NDArray[np.bool_] = own / (own + differing) >= threshold
+    near: NDArray[np.bool_] = shared / (shared + differing) >= threshold
     return zip(rows[near].tolist(), columns[near].tolist(), strict=True)
 
 
@@ -179,16 +216,18 @@ class _Edit(NamedTuple):
         """Whether it replaces a number or sign, or adds a term to an expression."""
         if self.old and self.new:
             return not all(map(_is_word, self.old)) and not all(map(_is_word, self.new))
-        beside = any(word[0].isdigit() for word in self.before[-1:] + self.after[:1])
+        beside_number = any(word[0].isdigit() for word in self.before[-1:] + self.after[:1])
         added = self.old + self.new
-        return beside and "=" not in added and not any(map(_is_word, added))
+        return beside_number and "=" not in added and not any(map(_is_word, added))
 
 
 def _is_word(word: str) -> bool:
+    """Whether it begins with a letter, and so is no number or sign."""
     return _LETTER.match(word) is not None
 
 
 def _edits(one: Words, other: Words) -> list[_Edit]:
+    """The replacements, insertions and deletions of words that turn `one` into `other`."""
     # Aligning takes quadratic time, so a long common start or end is left out of it.
     start = _common_start(one, other)
     end = _common_start(one[start:][::-1], other[start:][::-1])
@@ -201,15 +240,19 @@ def _edits(one: Words, other: Words) -> list[_Edit]:
 
 
 def _common_start(one: Words, other: Words) -> int:
-    """Its length, or 0 if it is short enough to be chance."""
+    """How many first words the two share, or 0 if they are few enough to be chance."""
     unequal = (i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
     length = next(unequal, min(len(one), len(other)))
     return length if length >= GRAM else 0
 
 
 def _alike(one: Words, other: Words, threshold: float, reworded: bool) -> bool:
-    """Whether the longer is the shorter with text around it, and little changed inside. One added
-    word is free. Only if they may be `reworded` can any word of the shorter be missing."""
+    """Whether the longer prompt is the shorter with text around it, and little changed inside.
+
+    The score that must reach `threshold` is the share of words kept. A lost word counts twice
+    against it, and each word inserted inside counts once, but for the first. Only with `reworded`
+    may any word be lost, and a changed number or sign always makes the two different.
+    """
     short, long = sorted((one, other), key=len)
     edits = _edits(short, long)
     lost = sum(len(edit.old) for edit in edits)
@@ -218,8 +261,9 @@ def _alike(one: Words, other: Words, threshold: float, reworded: bool) -> bool:
     kept = len(short) - lost
     if kept < min(3, len(long) / 2):  # A bare word is not every sentence that holds it.
         return False
-    inside = sum(max(len(e.new) - len(e.old), 0) for e in edits if e.before and e.after)
-    return kept / (kept + 2 * lost + max(inside - 1, 0)) >= threshold
+    inner_edits = [edit for edit in edits if edit.before and edit.after]
+    inserted = sum(max(len(edit.new) - len(edit.old), 0) for edit in inner_edits)
+    return kept / (kept + 2 * lost + max(inserted - 1, 0)) >= threshold
 
 
 def _asks_another_question(one: Words, other: Words) -> bool:
@@ -239,4 +283,5 @@ def resemblance(one: Sequence[str], other: Sequence[str]) -> float:
 
 @functools.lru_cache(maxsize=16)
 def _word_pairs(texts: Words) -> Counter[tuple[str, str]]:
+    """For each pair of neighbouring words, the number of texts that have it."""
     return Counter(pair for words in split(texts) for pair in {*itertools.pairwise(words)})

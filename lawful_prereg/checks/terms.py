@@ -1,6 +1,7 @@
 """Whether a text holds a term, in any case or regular English inflection, however it is split."""
 
 import functools
+import itertools
 import re
 import unicodedata
 
@@ -13,18 +14,26 @@ _words = functools.lru_cache(4096)(words)
 
 
 def contains_term(text: str, term: str) -> bool:
-    joined = "".join(parts := _words(term))
+    """Whether the text holds the term, in any case or regular English inflection.
+
+    Words may be split or joined: "ice cream" is found in "icecreams", and the other way round.
+    """
+    parts = _words(term)
+    joined = "".join(parts)
     if not joined or any(unicodedata.east_asian_width(letter) == "W" for letter in joined):
         # Symbols, and scripts that put no space between words.
         return bool(term.strip()) and term.strip().lower() in text.lower()
-    wanted, stems, found = {_stem(joined), *_degrees(joined)}, list(map(_stem, parts)), _words(text)
+    stems = [_stem(part) for part in parts]
+    joined_stems = {_stem(joined), *_degrees(joined)}
+    found = _words(text)
     for first, word in enumerate(found):
-        if word[0] == joined[0]:
-            following = found[first : first + len(stems) + 1]
-            if list(map(_stem, following[: len(stems)])) == stems or any(
-                _stem("".join(following[: count + 1])) in wanted for count in range(len(following))
-            ):
-                return True
+        if word[0] != joined[0]:
+            continue
+        following = found[first : first + len(parts) + 1]  # The text may split it once more.
+        if [_stem(each) for each in following[: len(parts)]] == stems:
+            return True
+        if any(_stem(run) in joined_stems for run in itertools.accumulate(following)):
+            return True
     return False
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from lawful_prereg.seal.canonical import digest_json
 from lawful_prereg.spec.lock import Attempt, Lock
+from lawful_prereg.spec.rating import Rating
 
 
 def attempts_of(lock: Lock, earlier: list[Lock]) -> dict[str, Attempt]:
@@ -12,34 +13,38 @@ def attempts_of(lock: Lock, earlier: list[Lock]) -> dict[str, Attempt]:
 
 
 def _attempt(lock: Lock, name: str, earlier: list[Lock]) -> Attempt:
+    """The earlier attempt that has this table's binding, or else one with the next number."""
     wanted = binding(lock, name)
-    before = [each for each in earlier if name in each.tables]
-    for each in before:
+    with_table = [old for old in earlier if name in old.tables]
+    for old in with_table:
         # The stored binding hashes the fields of the release that wrote it, so derive it again.
-        if binding(each, name) == wanted:
-            return each.attempts[name]
-    last = max((each.attempts[name].number for each in before), default=0)
+        if binding(old, name) == wanted:
+            return old.attempts[name]
+    last = max((old.attempts[name].number for old in with_table), default=0)
     return Attempt(number=last + 1, binding=wanted)
 
 
 def binding(lock: Lock, name: str) -> str:
     """The digest of a table and all that its rows depend on, which excludes the endpoints."""
-    table, spec = lock.tables[name], lock.measurement(name)
+    table = lock.tables[name]
+    spec = lock.measurement(name)
     depends: dict[str, Any] = {"spec": spec.dump(), "table": table.dump()}
-    if sources := sorted(spec.sets.measurements()) if spec.kind == "rating" else table.reads:
+    sources = sorted(spec.sets.measurements()) if isinstance(spec, Rating) else table.reads
+    if sources:
         depends["sources"] = [binding(lock, source) for source in sources if source in lock.tables]
     if table.provenance != "attached":
         depends["seed"] = lock.protocol.seed
     if table.model:
         model = lock.models[table.model]
+        lenses = [lock.lenses[lens] for lens in table.lenses]
         depends |= {
-            "files": {name: file.canonical or file.digest for name, file in model.files.items()},
+            "files": {key: file.canonical or file.digest for key, file in model.files.items()},
             "engine": [model.dtype, model.attention, model.path],
             "prompts": [model.prompts[prompt].ids for prompt in table.prompts],
             "terms": [model.terms.get(term) for term in table.levels("term")],
             "lenses": [
                 binding(lock, lens.measurement) if lens.measurement else lens.digests
-                for lens in (lock.lenses[name] for name in table.lenses)
+                for lens in lenses
             ],
             "directions": [r.dump() for r in lock.directions if r.id in table.directions],
         }

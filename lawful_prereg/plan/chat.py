@@ -40,14 +40,19 @@ class ChatTemplate:
         if not tokenizer.chat_template:
             raise InvalidInput('render: the model has no chat template; use "plain"')
         try:
-            written = date.fromisoformat(how.chat_date).strftime
+            format_date = date.fromisoformat(how.chat_date).strftime
         except ValueError as error:
             raise InvalidInput(f"chat_date: {error}") from None
-        self.tokenizer, self.how = tokenizer, how
-        self.source = _TODAY.sub(lambda call: repr(written(call[2])), tokenizer.get_chat_template())
+        self.tokenizer = tokenizer
+        self.how = how
+        # Each `strftime_now("format")` is replaced by the manifest's date in that format.
+        self.source = _TODAY.sub(
+            lambda call: repr(format_date(call[2])), tokenizer.get_chat_template()
+        )
         if re.search(r"strftime_now\s*\(", self.source):
             raise InvalidInput('render: the chat template reads the clock; write it out as "plain"')
         self._skeletons: dict[tuple[str, ...], str] = {}
+        """For each sequence of roles, the rendering of a chat whose messages are stand-ins."""
 
     def messages(self, item: Item) -> Messages:
         """The item's turns, and then the manifest's prefill unless the item ends with its own."""
@@ -60,7 +65,8 @@ class ChatTemplate:
         return turns
 
     def apply(self, messages: Messages, **variables: bool) -> str:
-        """What transformers makes of the messages. A last assistant turn is left open."""
+        """Render the messages as transformers does. A last assistant turn is left open, for the
+        model to continue. `variables` replace the manifest's chat variables of the same name."""
         try:
             text: str = self.tokenizer.apply_chat_template(
                 messages,
@@ -82,12 +88,17 @@ class ChatTemplate:
         return self.apply(guarded).removesuffix(_STAND_IN)
 
     def inspect(self, item: Item, messages: Messages, text: str, flag: Flag) -> None:
-        """Refuse a rendering that lacks a message, and flag one that may not be as meant."""
+        """Check `text`, the rendering of an item's messages.
+
+        Refuses it if the template dropped a message. Calls `flag` if the template trimmed one, or
+        if the model's next token would not begin its answer.
+        """
         roles = tuple(message["role"] for message in messages)
         if roles not in self._skeletons:
             stand_ins = [{"role": r, "content": f"{_STAND_IN}{n}X"} for n, r in enumerate(roles)]
             self._skeletons[roles] = self.render(stand_ins)
-            if not _prefilled(messages) and (problem := self._before_the_answer(stand_ins)):
+            problem = None if _prefilled(messages) else self._before_the_answer(stand_ins)
+            if problem:
                 flag("unready_to_answer", "prompts", problem)
         for number, message in enumerate(messages):
             content = message["content"]
@@ -136,7 +147,8 @@ class ChatTemplate:
         except InvalidInput:  # This template writes no assistant turns, so it cannot tell.
             return None
         header = replied.rpartition(messages[-1]["content"])[2]
-        if header.startswith(ending) and (rest := header.removeprefix(ending)).strip():
+        rest = header.removeprefix(ending)
+        if header.startswith(ending) and rest.strip():
             return f"{ends}, and the model writes {show(rest)} before it answers; {remedy}"
         return None
 
@@ -144,7 +156,8 @@ class ChatTemplate:
 def require_messages(messages: Messages, text: str) -> None:
     """Refuse a rendered `text` that does not hold the words of every message."""
     for number, message in enumerate(messages):
-        if (content := message["content"].strip()) not in text:
+        content = message["content"].strip()
+        if content not in text:
             raise _altered(number, message, _lost_part(content, text))
 
 
@@ -159,10 +172,12 @@ def opens_with_bos(tokenizer: Any) -> bool:
 
 
 def _prefilled(messages: Messages) -> bool:
+    """Whether the chat ends with an assistant turn, which the model is to continue."""
     return messages[-1]["role"] == "assistant"
 
 
 def _with_content(messages: Messages, number: int, content: str) -> Messages:
+    """A copy of the messages in which the one at index `number` has this content."""
     return [m | {"content": content} if n == number else m for n, m in enumerate(messages)]
 
 
@@ -177,6 +192,7 @@ def _lost_part(content: str, text: str) -> str:
 
 
 def _altered(number: int, message: dict[str, str], part: str) -> InvalidInput:
+    """The error for a template that lost `part` of the message at index `number`."""
     return InvalidInput(
         f"the chat template drops or alters {show(part)} in message {number + 1} "
         f"({message['role']}); take that out, or write the whole conversation as the prompt's "

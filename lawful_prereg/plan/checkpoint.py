@@ -22,7 +22,8 @@ from lawful_prereg.seal.canonical import read_json
 from lawful_prereg.seal.model_files import model_files
 from lawful_prereg.text import counted
 
-_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_WHOLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
 _NOT_FOR_TEXT = re.compile(
     r"\.(attn|attention)\.(masked_bias|bias|causal_mask)$|\.inv_freq$"  # Constants, once stored.
     r"|(^|[._])(vision|visual|audio|multi_modal|mtp)[._]"  # Other senses; speculative decoding.
@@ -30,9 +31,10 @@ _NOT_FOR_TEXT = re.compile(
 
 
 def build_on_meta(folder: Path, config: Any) -> tuple[Any, list[str]]:
-    """The network with no data, and the stored weights that it would leave unused.
+    """Build the model in `folder` on torch's meta device, where tensors have shapes and no data.
 
-    Refuses weights that are missing, unreadable or of the wrong shape.
+    Returns the network, and the names of the stored weights that it would leave unused. Refuses
+    weights that are missing, unreadable or of the wrong shape.
     """
     stored = _stored_tensors(folder, config)
     network_class, config = _causal_class(config)
@@ -64,6 +66,7 @@ def build_on_meta(folder: Path, config: Any) -> tuple[Any, list[str]]:
 
 
 def _why_unbuilt(error: Exception) -> str:
+    """The message for an error that transformers raised while it matched the weights."""
     if "CONVERSION" in str(error):  # Its own message points to a report that is not shown.
         return (
             "weights that are fused on loading, such as the experts', do not fit together: one is "
@@ -73,6 +76,7 @@ def _why_unbuilt(error: Exception) -> str:
 
 
 def _require_complete(report: dict[str, Any]) -> None:
+    """Refuse weights that transformers' loading report lists as missing or of the wrong shape."""
     problems, remedy = Problems(), "correct config.json, or save the model again"
     if missing := sorted(report["missing_keys"]):
         problems.add(
@@ -90,6 +94,7 @@ def _require_complete(report: dict[str, Any]) -> None:
 
 
 def _stored_tensors(folder: Path, config: Any) -> dict[str, torch.Tensor]:
+    """An empty tensor for each stored weight, by name. Refuses files that could not be frozen."""
     pinned = {path.name for path in model_files(folder)}
     stored: dict[str, torch.Tensor] = {}
     for name in _weight_files(folder, config):
@@ -110,6 +115,7 @@ def _stored_tensors(folder: Path, config: Any) -> dict[str, torch.Tensor]:
 
 
 def _empty_tensors(path: Path) -> Iterator[tuple[str, torch.Tensor]]:
+    """Each name in a safetensors file, with a meta tensor of the stored shape and dtype."""
     with safe_open(path, "numpy") as file:  # For torch it would reserve memory for the whole file.
         for name in file.keys():  # noqa: SIM118
             header = file.get_slice(name)
@@ -118,7 +124,7 @@ def _empty_tensors(path: Path) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def _weight_files(folder: Path, config: Any) -> list[str]:
-    """Those that transformers reads, in its order of preference."""
+    """The names of the files from which transformers would load the weights."""
     sharded = (folder / _INDEX).is_file() and not (folder / _WHOLE).is_file()
     entry = getattr(config, "transformers_weights", None) or (_INDEX if sharded else _WHOLE)
     if entry == _WHOLE and not (folder / _WHOLE).is_file():
@@ -132,7 +138,8 @@ def _weight_files(folder: Path, config: Any) -> list[str]:
 
 
 def _causal_class(config: Any) -> tuple[Any, Any]:
-    """The class and config that `AutoModelForCausalLM` chooses: of a wrapper, maybe its text."""
+    """The class and config that `AutoModelForCausalLM` would choose. For a multimodal model, these
+    may be the text model's alone."""
     network_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     if network_class.config_class is not config.sub_configs.get("text_config"):
         return network_class, config
@@ -143,9 +150,12 @@ def _causal_class(config: Any) -> tuple[Any, Any]:
 
 
 def _quantisation(config: Any) -> str | None:
-    """The method's name. transformers would load one that it does not know as plain numbers."""
-    given = (getattr(c, "quantization_config", None) for c in (config, config.get_text_config()))
-    if not (settings := next(filter(None, given), None)):
+    """The name of the model's quantisation method, if it has one. Refuses a method that
+    transformers does not know, since it would load those weights as plain numbers."""
+    settings = getattr(config, "quantization_config", None)
+    if not settings:
+        settings = getattr(config.get_text_config(), "quantization_config", None)
+    if not settings:
         return None
     bitsandbytes = settings.get("load_in_8bit") or settings.get("load_in_4bit")
     method = "bitsandbytes" if bitsandbytes else settings.get("quant_method")
@@ -160,6 +170,7 @@ def _quantisation(config: Any) -> str | None:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
+    """Silence transformers' warnings inside the block, and turn off its progress bars."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
@@ -170,4 +181,5 @@ def _quietly() -> Iterator[None]:
 
 
 def _line(error: Exception) -> str:
+    """An error's message, on one short line."""
     return " ".join(str(error).split())[:300]

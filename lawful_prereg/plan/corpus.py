@@ -23,14 +23,19 @@ if TYPE_CHECKING:
 
 
 def read_corpus(corpus: Corpus, earlier: Earlier) -> tuple[dict[int, str], dict[str, Any]]:
-    """The stripped records that are long enough, by number; and the file's pin."""
+    """Read a corpus from the workspace or the Hub, and pin it.
+
+    Returns the records that have `min_chars` characters once stripped, by their index in the file;
+    and the file's digest under `file`, with its `commit` if it is from the Hub.
+    """
     if corpus.dataset:
         revision = earlier.revision(corpus.dataset, corpus.revision)
         path, commit = hub_file(corpus.dataset, corpus.path, revision, "dataset")
         origin = {"commit": commit, "file": digest_file(path)}
-    elif not (path := inside(earlier.paths.root, corpus.path)).is_file():
-        raise InvalidInput(f"{corpus.path} is missing")
     else:
+        path = inside(earlier.paths.root, corpus.path)
+        if not path.is_file():
+            raise InvalidInput(f"{corpus.path} is missing")
         origin = {"file": earlier.pin(corpus.path)}
     texts = _texts(path, corpus.text)
     if wrong := [n for n, text in enumerate(texts) if not isinstance(text, str)]:
@@ -40,11 +45,13 @@ def read_corpus(corpus: Corpus, earlier: Earlier) -> tuple[dict[int, str], dict[
 
 
 def _texts(path: Path, column: str) -> list[Any]:
+    """The lines of a text file, or one column of a table."""
     if path.suffix.lower() in (".txt", ".text"):
         return read_text(path, path.name, MAX_TABLE_BYTES).split("\n")
     if path.suffix.lower() == ".parquet":  # One column of what may be a wide file.
         try:
-            if column not in (names := pl.read_parquet_schema(path)):
+            names = pl.read_parquet_schema(path)
+            if column not in names:
                 raise InvalidInput(f"there is no column {show(column)}; {hint(column, names)}")
             return pl.read_parquet(path, columns=[column], glob=False)[column].to_list()
         except pl.exceptions.PolarsError as error:
@@ -56,13 +63,17 @@ def _texts(path: Path, column: str) -> list[Any]:
 def choose_records(
     spec: FitLens, earlier: Earlier, encoder: "Encoder"
 ) -> tuple[list[list[Record]], dict[str, Any]]:
-    """For each seed, the first usable records of its shuffle."""
+    """Choose the records for each fit of a lens: the first usable ones after a shuffle by its seed.
+
+    Returns them, and the corpus's pin from `read_corpus` with each fit's digest under `sha256`.
+    """
     if spec.max_tokens < spec.skip + 2:
         raise InvalidInput(f"max_tokens leaves no position after the {spec.skip} that are skipped")
     if encoder.context and spec.max_tokens > encoder.context:
         raise InvalidInput(f"max_tokens is more than the model's {encoder.context:,}")
     texts, origin = read_corpus(spec.corpus, earlier)
-    fits, numbers = [], np.array(list(texts), dtype=np.int64)
+    numbers = np.array(list(texts), dtype=np.int64)
+    fits = []
     for seed in spec.seeds:
         order = numbers[np.argsort(Stream(seed, "corpus").uniform(len(numbers)))].tolist()
         fit = list(_first_usable(spec, ((n, texts[n]) for n in order), encoder))
@@ -78,11 +89,13 @@ def choose_records(
 def _first_usable(
     spec: FitLens, shuffled: Iterator[tuple[int, str]], encoder: "Encoder"
 ) -> Iterator[Record]:
+    """The first `spec.records` records with enough tokens. Refuses a text that is there twice."""
     seen: dict[str, int] = {}
     for number, text in shuffled:
         if len(seen) == spec.records:
             return
-        if len(ids := encoder.record(text)[: spec.max_tokens]) >= spec.skip + 2:
+        ids = encoder.record(text)[: spec.max_tokens]
+        if len(ids) >= spec.skip + 2:
             if seen.setdefault(text, number) != number:
                 raise InvalidInput(
                     f"records {seen[text] + 1} and {number + 1} are the same; drop one"
@@ -91,6 +104,7 @@ def _first_usable(
 
 
 def _digest(records: list[Record]) -> str:
-    """As the published sidecar has it."""
+    """SHA-256 of the texts, each after its length in 8 bytes, as published lenses' sidecars have
+    it."""
     encoded = (record.text.encode() for record in records)
     return hashlib.sha256(b"".join(len(e).to_bytes(8, "big") + e for e in encoded)).hexdigest()

@@ -19,6 +19,8 @@ F = TypeVar("F", bound=File)
 
 @dataclass
 class Draft:
+    """A study's protocol and manifests, parsed and not yet resolved against a model."""
+
     paths: StudyPaths
     protocol: Protocol
     sources: dict[str, Source]
@@ -32,50 +34,60 @@ class Draft:
 
     @property
     def items(self) -> list[Item]:
+        """Every prompt of every prompts manifest."""
         return [item for _, items in self.prompts for item in items]
 
 
 def read_draft(paths: StudyPaths, problems: Problems, defaults: int = DEFAULTS) -> Draft:
-    """The draft, less any manifest that is wrong; what is wrong with it goes to `problems`."""
+    """Parse a study's protocol and manifests under a version of the defaults.
+
+    A wrong protocol raises `InvalidInput`. A wrong manifest is left out, and what is wrong with it
+    is added to `problems`.
+    """
     name = paths.name(paths.draft)
     if not paths.draft.exists():
         raise InvalidInput(f"there is no {name}; {hint(paths.study, all_studies(paths.root))}")
     sources = {name: read_source(paths, name)}
-    draft = Draft(paths, parse(Protocol, sources[name].content, name, defaults), sources, defaults)
+    protocol = parse(Protocol, sources[name].content, name, defaults)
+    draft = Draft(paths, protocol, sources, defaults)
 
-    def each(kind: type[F], names: list[str]) -> list[tuple[str, F]]:
-        found = []
+    def read_all(kind: type[F], names: list[str]) -> dict[str, F]:
+        """Parse the named files that can be parsed, and record their sources."""
+        found = {}
         for name in names:
             with problems.at():
                 sources[name] = read_source(paths, name)
-                found.append((name, parse(kind, sources[name].content, name, defaults)))
+                found[name] = parse(kind, sources[name].content, name, defaults)
         return found
 
-    listed = draft.protocol.manifests
-    for name, prompts in each(PromptsManifest, listed.prompts):
+    listed = protocol.manifests
+    for name, prompts in read_all(PromptsManifest, listed.prompts).items():
         with problems.at(name):
             draft.prompts.append((prompts, prompts.expand()))
-    for name, prompts in each(PromptsManifest, draft.protocol.leakage.development):
+    for name, prompts in read_all(PromptsManifest, protocol.leakage.development).items():
         with problems.at(name):
             draft.development += [item.content for item in prompts.expand()]
-    sets = [
-        pair for _, layers in each(LayersManifest, listed.layers) for pair in layers.sets.items()
-    ]
-    recipes = [(r.id, r) for _, m in each(DirectionsManifest, listed.directions) for r in m.items]
-    draft.layers, draft.directions = dict(sets), dict(recipes)
-    manifests = [manifest for _, manifest in each(EndpointsManifest, listed.endpoints)]
+
+    set_names: list[str] = []
+    for layers in read_all(LayersManifest, listed.layers).values():
+        set_names += layers.sets.keys()
+        draft.layers |= layers.sets
+    recipes: list[Direction] = []
+    for directions in read_all(DirectionsManifest, listed.directions).values():
+        recipes += directions.items
+    draft.directions = {recipe.id: recipe for recipe in recipes}
+
+    manifests = read_all(EndpointsManifest, listed.endpoints).values()
     draft.endpoints = EndpointSet(
         items=[endpoint.with_defaults(defaults) for m in manifests for endpoint in m.items],
         families=[family for m in manifests for family in m.families],
         rules=[rule for m in manifests for rule in m.rules],
         selections=[selection for m in manifests for selection in m.selections],
     )
+
     ids = [item.id for item in draft.items]
-    for what, names in (
-        ("prompt", ids),
-        ("layer set", (n for n, _ in sets)),
-        ("direction", (n for n, _ in recipes)),
-    ):
+    declared = {"prompt": ids, "layer set": set_names, "direction": [r.id for r in recipes]}
+    for what, names in declared.items():
         for twice in repeated(names):
             problems.add(f"manifests: more than one {what} has the id {show(twice)}")
     if len(ids) > MAX_PROMPTS:

@@ -6,13 +6,18 @@ from lawful_prereg.seal.canonical import digest_file, has_digest
 from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import StudyPaths, inside
 from lawful_prereg.spec.layers import Selected
+from lawful_prereg.spec.lenses import FitLens
 from lawful_prereg.spec.lock import Link, Lock
 from lawful_prereg.store.records import FITTED
 
 
 class Earlier:
+    """Gathers the pinned files and the links to other studies that a new lock will hold. `previous`
+    is the lock that is being amended, if there is one."""
+
     def __init__(self, paths: StudyPaths, previous: Lock | None = None) -> None:
-        self.paths, self.previous = paths, previous
+        self.paths = paths
+        self.previous = previous
         self.files: dict[str, str] = {}
         self.withheld: list[str] = []
         self.links: list[Link] = []
@@ -20,20 +25,24 @@ class Earlier:
         """Each linked study with its model's weights, which must be this study's too."""
 
     def revision(self, repository: str, revision: str | None) -> str | None:
-        """The commit that the lock before gave a lens or a corpus from the Hub, if it had this one:
-        an amendment follows no moving branch."""
-        if not (lock := self.previous):
+        """The revision at which to fetch a lens or a corpus from the Hub. If the previous lock
+        asked for the same one, it is the commit pinned then, so that an amendment follows no moving
+        branch."""
+        lock = self.previous
+        if not lock:
             return revision
         for name, lens in lock.lenses.items():
             if lens.hub == repository and lock.protocol.lenses[name].revision == revision:
                 return lens.commit
         for spec in lock.protocol.measurements:
-            corpus = spec.corpus if spec.kind == "fit_lens" else None
+            corpus = spec.corpus if isinstance(spec, FitLens) else None
             if corpus and (corpus.dataset, corpus.revision) == (repository, revision):
                 return str(lock.tables[spec.id].job["corpus"]["commit"])
         return revision
 
     def pin(self, path: str) -> str:
+        """Pin a file of the workspace, and give its digest. A file that still matches the previous
+        lock keeps the digest that it had there."""
         if path not in self.files:
             file = inside(self.paths.root, path)
             before = self.previous.files.get(path) if self.previous else None
@@ -41,10 +50,12 @@ class Earlier:
         return self.files[path]
 
     def arrays(self, study: str, measurement: str, name: str = FITTED) -> str:
-        """The path of a file of arrays that a measurement sealed."""
+        """Link to a file of arrays that an earlier study's measurement sealed, and give its path in
+        the workspace."""
         history = self.sealed(study)
         progress = history.progress(measurement)
-        if (file := f"{name}.safetensors") not in progress.files:
+        file = f"{name}.safetensors"
+        if file not in progress.files:
             raise InvalidInput(f"the measurement {measurement} of {study} stored no such arrays")
         path = self.paths.name(progress.folder / file)
         if progress.withheld and path not in self.withheld:
@@ -59,11 +70,13 @@ class Earlier:
         history = self.sealed(study)
         progress = history.progress(measurement)
         for part in progress.chunks.values():
-            self.pin(path := self.paths.name(progress.folder / part.file))
+            path = self.paths.name(progress.folder / part.file)
+            self.pin(path)
             self.links.append(Link(study=study, head=history.last_result.digest, file=path))
         return history.lock.attempts[measurement].binding
 
     def layer(self, selected: Selected) -> int:
+        """Link to an earlier study's selection, and give the layer that it chose."""
         history = self.sealed(selected.study)
         chosen = selection_outcome(history, selected.id)
         if not isinstance(chosen, int) or isinstance(chosen, bool):
@@ -76,6 +89,7 @@ class Earlier:
         return chosen
 
     def sealed(self, study: str) -> History:
+        """The history of another study of the workspace, which must be sealed and unaltered."""
         paths = StudyPaths(self.paths.root, study)
         if study == self.paths.study or not paths.frozen.exists():
             raise InvalidInput(f"{study} is not an earlier, frozen study of this workspace")
@@ -87,6 +101,7 @@ class Earlier:
         return history
 
     def _link(self, history: History, link: Link) -> None:
+        """Record a link once, with the weights of the models that the linked study ran."""
         if link not in self.links:
             self.links.append(link)
             self.models += [(link.study, model.weights) for model in history.lock.models.values()]

@@ -1,7 +1,7 @@
 """Text to token ids. Everything is tokenized in its context, and nothing is cut."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lawful_prereg.errors import InvalidInput, Problems, show
@@ -18,12 +18,16 @@ class Encoder:
     """A model's tokenizer, with the rules by which a study's text becomes its input."""
 
     def __init__(self, tokenizer: Any, context: int | None, vocabulary: int) -> None:
-        self.tokenizer, self.context, self.vocabulary = tokenizer, context, vocabulary
+        self.tokenizer = tokenizer
+        self.context = context
+        self.vocabulary = vocabulary
         self._special = set(tokenizer.all_special_ids)
-        bare, dressed = self._ids(["a"])[0], tokenizer("a")["input_ids"]
-        at = next(i for i in range(len(dressed) + 1) if dressed[i : i + len(bare)] == bare)
-        self._before: list[int] = dressed[:at]
-        self._after: list[int] = dressed[at + len(bare) :]
+        # Find the special tokens that the tokenizer puts before and after any text.
+        bare = self._ids(["a"])[0]
+        wrapped = tokenizer("a")["input_ids"]
+        start = next(i for i in range(len(wrapped) + 1) if wrapped[i : i + len(bare)] == bare)
+        self._before: list[int] = wrapped[:start]
+        self._after: list[int] = wrapped[start + len(bare) :]
         self._defaults = DEFAULTS
         self._bos: bool | None = None
         self._needs_bos = False
@@ -38,17 +42,21 @@ class Encoder:
     ) -> None:
         """Take the model's `bos` setting, the study's version of the defaults, and a function to
         call for text that may not be as it was meant."""
-        self._bos, self._defaults, self._flag = bos, defaults, flag
+        self._bos = bos
+        self._defaults = defaults
+        self._flag = flag
         if defaults > 1 and self.tokenizer.bos_token_id is not None:
             self._needs_bos = "gemma" in model_type or opens_with_bos(self.tokenizer)
 
     def _ids(self, texts: list[str]) -> list[list[int]]:
+        """Each text's token ids, with no special tokens added and nothing cut."""
         batches = (texts[first : first + _BATCH] for first in range(0, len(texts), _BATCH))
         options = {"add_special_tokens": False, "truncation": False, "verbose": False}
         return [ids for batch in batches for ids in self.tokenizer(batch, **options)["input_ids"]]
 
     def prompts(self, items: list[Item], how: Rendering) -> list[Prompt]:
-        """Each item as the model will read it."""
+        """Render and tokenize each item as the model will read it, with any BOS and chat
+        template."""
         chat = how.render == "chat"
         texts = self._chat_texts(items, how) if chat else self._plain_texts(items, how)
         bos = self._bos_setting(how.bos)
@@ -64,11 +72,17 @@ class Encoder:
                     f"the prompt {show(item.id)} is {show(item.text)}, which seems to be a list or "
                     "token ids and would be read as text; give its words, or `messages`",
                 )
-        problems, prompts, bos_id = Problems(), [], self.tokenizer.bos_token_id
+        bos_id = self.tokenizer.bos_token_id
+        problems = Problems()
+        prompts = []
         for item, text, ids in zip(items, texts, self._ids(texts), strict=True):
             with problems.at(f"prompt {show(item.id)}"):
-                before = self._opening(added, ids, bos) if text else self._opening_alone(bos)
-                whole = (*before, *ids, *after) if text else tuple(before)
+                if text:
+                    before = self._opening(added, ids, bos)
+                    whole = (*before, *ids, *after)
+                else:  # Its answers are whole sentences.
+                    before = self._opening_alone(bos)
+                    whole = tuple(before)
                 if whole[:2] == (bos_id, bos_id):
                     raise InvalidInput("begins with two BOS tokens; remove the one in its text")
                 if bos is False and whole[:1] == (bos_id,):
@@ -79,6 +93,7 @@ class Encoder:
         return prompts
 
     def _plain_texts(self, items: list[Item], how: Rendering) -> list[str]:
+        """Each item's text, for a manifest that uses no chat template."""
         if how.prefill:
             raise InvalidInput('prefill: it needs "render": "chat"; plain text can end with it')
         for name in how.chat_variables:
@@ -86,7 +101,11 @@ class Encoder:
         return [item.content if item.text is None else item.text for item in items]
 
     def _chat_texts(self, items: list[Item], how: Rendering) -> list[str]:
-        template, problems, texts = ChatTemplate(self.tokenizer, how), Problems(), []
+        """Each item's text after the chat template, checked for what the template drops or
+        trims."""
+        template = ChatTemplate(self.tokenizer, how)
+        problems = Problems()
+        texts = []
         for name in how.chat_variables:
             if self._defaults > 1 and name not in template.variables:
                 self._flag("unread_variable", name, _unread(template.nearest_variable(name)))
@@ -102,7 +121,8 @@ class Encoder:
         return texts
 
     def _bos_setting(self, own: bool | None) -> bool | None:
-        """A manifest's own setting, or else the model's. None leaves the text as it is."""
+        """Whether to force or forbid a BOS: by a manifest's `own` setting, or else the model's.
+        None leaves it to the tokenizer."""
         bos = self._bos if own is None else own
         if bos and self.tokenizer.bos_token_id is None:
             raise InvalidInput("bos: the tokenizer has no BOS token")
@@ -127,6 +147,8 @@ class Encoder:
         return self._before or ([] if between is None else [between])
 
     def _require_usable(self, ids: list[int], length: int) -> None:
+        """Refuse `ids` if there are none or one is beyond the vocabulary, or if the whole input's
+        `length` is beyond the model's context."""
         if not ids:
             raise InvalidInput("has no tokens")
         if self.context and length > self.context:
@@ -142,25 +164,42 @@ class Encoder:
         return self._opening(self._before, ids, self._bos_setting(None)) + ids
 
     def answers(self, prompts: list[Prompt], answers: list[Answers]) -> list[AnswerIds]:
-        """The tokens of every answer, as they are after its prompt."""
-        problems, found, pairs = Problems(), [], list(zip(prompts, answers, strict=True))
-        given = ((p.text, answer) for p, pair in pairs for side in pair.sides for answer in side)
-        texts = (text + answer for text, answer in given if isinstance(answer, str))
-        batches = iter(lambda: list(itertools.islice(texts, _BATCH)), [])
-        joined = (ids for batch in batches for ids in self._ids(batch))
+        """Tokenize each prompt's answers, as they are when they follow that prompt."""
+        pairs = list(zip(prompts, answers, strict=True))
+        # The ids of prompt + answer for every text answer, in the order in which they are taken.
+        joined = self._lazy_ids(
+            prompt.text + answer
+            for prompt, pair in pairs
+            for side in pair.sides
+            for answer in side
+            if isinstance(answer, str)
+        )
+        problems = Problems()
+        found = []
         for prompt, pair in pairs:
-            wholes = [
+            # Take all of this prompt's ids first, so that an error leaves `joined` in step.
+            sides = [
                 [(answer, next(joined) if isinstance(answer, str) else []) for answer in side]
                 for side in pair.sides
             ]
             with problems.at(f"prompt {show(prompt.item.id)}"):
-                ids = [[self._answer(prompt, *whole) for whole in side] for side in wholes]
+                ids = [
+                    [self._answer(prompt, answer, whole) for answer, whole in side]
+                    for side in sides
+                ]
                 _require_exclusive(pair, ids)
                 found.append(ids)
         problems.raise_any()
         return found
 
+    def _lazy_ids(self, texts: Iterator[str]) -> Iterator[list[int]]:
+        """As `_ids`, holding only one batch in memory at a time."""
+        while batch := list(itertools.islice(texts, _BATCH)):
+            yield from self._ids(batch)
+
     def _answer(self, prompt: Prompt, answer: Answer, joined: list[int]) -> list[int]:
+        """One answer's token ids. For a text, `joined` is the ids of the prompt's text and it
+        together."""
         ids = self._continuation(prompt, answer, joined) if isinstance(answer, str) else answer.ids
         try:
             self._require_usable(ids, len(prompt.ids) + len(ids) - 1)
@@ -169,6 +208,8 @@ class Encoder:
         return ids
 
     def _continuation(self, prompt: Prompt, text: str, joined: list[int]) -> list[int]:
+        """The ids that the answer `text` adds, given `joined`, the ids of prompt and answer
+        together. Refuses an answer that changes the prompt's own tokens."""
         own = list(prompt.ids[prompt.start : prompt.stop])
         if joined[: len(own)] != own:
             raise InvalidInput(
@@ -176,19 +217,21 @@ class Encoder:
                 "end the prompt at a word's end and begin the answer with the space, as "
                 '`import --answer-prefix " "` does'
             )
-        ids, unknown = joined[len(own) :], self.tokenizer.unk_token_id
-        if unknown in ids and self.tokenizer.unk_token not in text:
+        ids = joined[len(own) :]
+        if self.tokenizer.unk_token_id in ids and self.tokenizer.unk_token not in text:
             raise InvalidInput(f"the tokenizer cannot spell the answer {show(text)}")
         return ids
 
     def marker(self, prompt: Prompt, text: str) -> int:
-        """The position of the token in which the marker ends."""
+        """The position of the token in which `text` ends. It must occur once in the prompt, and end
+        where a token ends."""
         start = prompt.text.find(text)
         if start < 0 or prompt.text.find(text, start + 1) >= 0:
             times = "does not occur" if start < 0 else "occurs more than once"
             raise InvalidInput(f"the marker {show(text)} {times}; it must occur exactly once")
         encoded = self.tokenizer(prompt.text, add_special_tokens=False, return_offsets_mapping=True)
-        end, spans = start + len(text), encoded["offset_mapping"]
+        end = start + len(text)
+        spans = encoded["offset_mapping"]  # Each token's first character, and the one after it.
         place = max(i for i, (first, _) in enumerate(spans) if first < end)
         if spans[place][1] > end:
             token = prompt.text[slice(*spans[place])]
@@ -201,17 +244,24 @@ class Encoder:
         return list(dict.fromkeys(token for token in singles if token not in self._special))
 
     def concept(self, word: str) -> int:
+        """The one token that spells a concept word: after a space if there is such a token, or else
+        bare."""
         if found := self.single_tokens([" " + word.strip(), word.strip()]):
             return found[0]
         pieces = self.pieces(self._ids([" " + word.strip()])[0])
         raise InvalidInput(f"{show(word)} is not one token but {show(pieces)}; choose another word")
 
     def term(self, words: list[str]) -> list[int]:
-        """The spellings of a term and its synonyms."""
-        forms = [f for w in map(str.strip, words) for f in (w, w.capitalize(), w.lower())]
-        return self.single_tokens([space + form for form in forms for space in (" ", "")])
+        """The tokens that each spell one of the words: as given, capitalised or in lower case, and
+        with or without a space before it."""
+        spellings = []
+        for word in map(str.strip, words):
+            for form in (word, word.capitalize(), word.lower()):
+                spellings += [" " + form, form]
+        return self.single_tokens(spellings)
 
     def pieces(self, ids: list[int]) -> list[str]:
+        """The text of each token on its own."""
         spelt = {token: self.tokenizer.decode([token]) for token in set(ids)}
         return [spelt[token] for token in ids]
 
@@ -227,7 +277,8 @@ def show_answer(answer: Answer) -> str:
 
 def _require_exclusive(answers: Answers, ids: AnswerIds) -> None:
     """Refuse a positive and a negative answer that could both follow the prompt."""
-    positive, negative = (zip(*side, strict=True) for side in zip(answers.sides, ids, strict=True))
+    positive = zip(answers.sides[0], ids[0], strict=True)
+    negative = zip(answers.sides[1], ids[1], strict=True)
     for (one, these), (other, those) in itertools.product(positive, negative):
         if these[: len(those)] == those[: len(these)]:
             raise InvalidInput(

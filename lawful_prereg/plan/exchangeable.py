@@ -21,7 +21,13 @@ Grouping = Sequence[Hashable]
 def exchangeable_units(
     recipe: ShuffledDirections, high: list[Item], low: list[Item], design: Design, draft: Draft
 ) -> Units:
-    """The units and blocks of the prompts `high + low`. Refuses if they are too few."""
+    """Find how the high and low labels of the prompts `high + low` may be permuted.
+
+    A unit is a group of prompts that change side together, and a block is a group of units that
+    exchange sides among themselves. The recipe may name both; otherwise they follow from the
+    families and the template's factors. Refuses if there are too few arrangements for
+    `recipe.count`.
+    """
     # Units are numbered in the order of the prompts' ids, which is the same for every model.
     items = sorted(high + low, key=lambda item: item.id)
     high_ids = {item.id for item in high}
@@ -54,10 +60,12 @@ def exchangeable_units(
         )
 
     unit_of = {item.id: unit for item, unit in zip(items, units, strict=True)}
+    block_of = dict(zip(units, _numbered(blocks), strict=True))
+    side_of = dict(zip(units, sides, strict=True))
     found = Units(
         unit_of_prompt=[unit_of[item.id] for item in high + low],
-        block_of_unit=list(dict(zip(units, _numbered(blocks), strict=True)).values()),
-        unit_is_high=list(dict(zip(units, sides, strict=True)).values()),
+        block_of_unit=list(block_of.values()),
+        unit_is_high=list(side_of.values()),
         description=description,
     )
     _require_enough(found, recipe)
@@ -65,7 +73,9 @@ def exchangeable_units(
 
 
 def _require_enough(units: Units, recipe: ShuffledDirections) -> None:
-    if (others := units.other_arrangements()) >= recipe.count:
+    """Refuse a recipe that asks for more shuffles than its units have arrangements."""
+    others = units.other_arrangements()
+    if others >= recipe.count:
         return
     high = sum(units.unit_is_high)
     low = len(units.unit_is_high) - high
@@ -78,6 +88,8 @@ def _require_enough(units: Units, recipe: ShuffledDirections) -> None:
 
 
 def _label(items: list[Item], key: str, name: str) -> Grouping:
+    """Each prompt's value of the label `name`, or its id for `prompt`. `key` is the recipe's field
+    that named the label, for the error if a prompt lacks it."""
     if name == "prompt":
         return [item.id for item in items]
     name = name.removeprefix("prompt.")
@@ -91,16 +103,17 @@ def _label(items: list[Item], key: str, name: str) -> Grouping:
 def _deciding_factors(
     items: list[Item], sides: list[bool], design: Design, draft: Draft
 ) -> dict[str, Grouping]:
-    """The prompts' cells in those factors of their template that decide the side.
+    """Group the prompts by the factors of their template that decide which side they are on.
 
-    The listed items that a template wraps count as a factor. A factor drops out if it has a level
-    on both sides and the others decide the side without it.
+    Returns one grouping under those factors' names, or none if the factors do not decide the side
+    or leave each prompt alone. The listed items that a template wraps count as a factor. A factor
+    drops out if it has a level on both sides and the others decide the side without it.
     """
     listed: dict[str, str] = {}
     for manifest, expanded in draft.prompts:
         if manifest.items:
-            each = math.prod(map(len, manifest.factors.values()))
-            listed |= {item.id: manifest.items[n // each].id for n, item in enumerate(expanded)}
+            per_item = math.prod(map(len, manifest.factors.values()))
+            listed |= {item.id: manifest.items[n // per_item].id for n, item in enumerate(expanded)}
     names = [column.removeprefix("prompt.") for column in design.factors]
     factors: dict[str, Grouping] = {n: [item.labels.get(n) for item in items] for n in names}
     factors["listed item"] = [listed.get(item.id) for item in items]
@@ -118,14 +131,15 @@ def _deciding_factors(
 
 
 def _family_blocks(families: Grouping, units: list[int], sides: list[bool]) -> Grouping:
-    """A family that holds both sides is a block, unless units reach across families."""
+    """Each prompt's block: its family if that holds both sides, or else None. All are None if any
+    unit reaches across families."""
     nested = len(set(zip(units, families, strict=True))) == len(set(units))
     mixed = _on_both_sides(families, sides) if nested else set()
     return [family if family in mixed else None for family in families]
 
 
 def _joined(groupings: list[Grouping]) -> list[int]:
-    """The finest groups that keep each of the given groups whole."""
+    """Number the prompts so that two share a number if any chain of the groupings connects them."""
     count = len(groupings[0])
     links = []
     for groups in groupings:
@@ -137,12 +151,13 @@ def _joined(groupings: list[Grouping]) -> list[int]:
 
 
 def _numbered(groups: Grouping) -> list[int]:
-    """0, 1, ... in the order of first appearance."""
+    """Replace the groups by 0, 1, ... in the order of their first appearance."""
     numbers: dict[Hashable, int] = {}
     return [numbers.setdefault(group, len(numbers)) for group in groups]
 
 
 def _on_both_sides(groups: Grouping, sides: list[bool]) -> set[Hashable]:
+    """The groups that hold both a high and a low prompt. `sides` is True for each high prompt."""
     high = {group for group, side in zip(groups, sides, strict=True) if side}
     low = {group for group, side in zip(groups, sides, strict=True) if not side}
     return (high & low) - {None}

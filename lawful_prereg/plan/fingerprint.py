@@ -17,7 +17,8 @@ from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import StudyPaths, frozen_studies
 from lawful_prereg.spec.lock import PinnedModel, same_tensors
 
-_RUNS, _RUN = 16, 256
+_RUNS = 16
+_RUN_LENGTH = 256
 _FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2"}
 
 
@@ -28,6 +29,10 @@ def fingerprint(files: Iterable[Path]) -> str:
 
 
 def _tensor_hashes(path: Path) -> Iterator[str]:
+    """Hash each tensor of a safetensors file, from `_RUNS` evenly spaced runs of its numbers.
+
+    The format is 8 bytes that give the header's size, a JSON header, and then the data.
+    """
     with path.open("rb", buffering=0) as file:
         header_size = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(min(header_size, path.stat().st_size)))
@@ -35,11 +40,13 @@ def _tensor_hashes(path: Path) -> Iterator[str]:
         for tensor in header.values():
             begin, end = tensor["data_offsets"]
             count = math.prod(tensor["shape"])
-            run, width = min(_RUN, count), (end - begin) // max(count, 1)
+            run_length = min(_RUN_LENGTH, count)
+            item_size = (end - begin) // max(count, 1)
             sample = b""
             for step in range(_RUNS):
-                file.seek(8 + header_size + begin + width * ((count - run) * step // (_RUNS - 1)))
-                sample += file.read(width * run)
+                first = (count - run_length) * step // (_RUNS - 1)
+                file.seek(8 + header_size + begin + item_size * first)
+                sample += file.read(item_size * run_length)
             yield hashlib.sha256(_rounded(sample, tensor["dtype"])).hexdigest()[:10]
 
 
@@ -53,21 +60,28 @@ def _rounded(data: bytes, dtype: str) -> bytes:
 
 
 def earlier_copies(paths: StudyPaths, model: PinnedModel) -> list[list[str]]:
-    """The digests under which locks with no fingerprint hold these weights. Such a lock's files
-    must still be on this machine; they are hashed only once their fingerprint has matched."""
-    verdicts = {tuple(model.weights): False}
-    for their_paths, theirs in _unmarked_models(paths):
-        if tuple(theirs.weights) in verdicts:
+    """Find this model's weights, saved in other files, among the workspace's older locks.
+
+    Locks of the first release have no fingerprint, so it is computed from their files, if those
+    are still on this machine. Returns the `weights` (file digests) of each model that matches.
+    """
+    is_copy = {tuple(model.weights): False}
+    for their_paths, theirs in _models_without_fingerprint(paths):
+        weights = tuple(theirs.weights)
+        if weights in is_copy:
             continue
         with suppress(OSError, ValueError, LawfulError):  # The files are gone, or are others now.
             files = _weight_files(their_paths, theirs)
-            verdicts[tuple(theirs.weights)] = same_tensors(
-                fingerprint(files), model.fingerprint
-            ) and all(has_digest(path, theirs.files[path.name].digest) for path in files)
-    return sorted(list(weights) for weights, same in verdicts.items() if same)
+            matches = same_tensors(fingerprint(files), model.fingerprint)
+            # Hashing whole files is slow, so it waits until the fingerprint has matched.
+            is_copy[weights] = matches and all(
+                has_digest(path, theirs.files[path.name].digest) for path in files
+            )
+    return sorted(list(weights) for weights, same in is_copy.items() if same)
 
 
-def _unmarked_models(paths: StudyPaths) -> Iterator[tuple[StudyPaths, PinnedModel]]:
+def _models_without_fingerprint(paths: StudyPaths) -> Iterator[tuple[StudyPaths, PinnedModel]]:
+    """Each model that a lock of the workspace pins with no fingerprint, with that study's paths."""
     for study in frozen_studies(paths.root):
         with suppress(LawfulError):  # A damaged study is reported with the exposure.
             history = History(StudyPaths(paths.root, study))
@@ -76,6 +90,7 @@ def _unmarked_models(paths: StudyPaths) -> Iterator[tuple[StudyPaths, PinnedMode
 
 
 def _weight_files(paths: StudyPaths, model: PinnedModel) -> list[Path]:
+    """Where a frozen model's safetensors files are on this machine. Nothing is downloaded."""
     names = [name for name in model.files if name.endswith(".safetensors")]
     if model.commit is None:
         return [local_folder(paths, model.name, model.id) / name for name in names]

@@ -12,12 +12,12 @@ from lawful_prereg.spec.lock import PinnedModel
 
 
 def local_folder(paths: StudyPaths, name: str, model_id: str) -> Path:
-    """Where a model's folder would be. The lock leaves out a path beyond the workspace."""
+    """Where the model called `name` in the study would be, if `model_id` is a folder. A lock does
+    not keep a path outside the workspace, so that is read from the draft."""
     if model_id.startswith(ELSEWHERE):
         draft = read_json(paths.draft, paths.name(paths.draft))
-        model_id = (draft.get("models", {}).get(name) or draft.get("model") or {}).get(
-            "id", model_id
-        )
+        model = draft.get("models", {}).get(name) or draft.get("model") or {}
+        model_id = model.get("id", model_id)
     return paths.root / Path(model_id).expanduser()
 
 
@@ -25,7 +25,8 @@ def find_model(
     paths: StudyPaths, name: str, model_id: str, revision: str | None
 ) -> tuple[Path, str | None]:
     """A model's folder and, if it is from the Hub, its commit."""
-    if (folder := local_folder(paths, name, model_id)).is_dir():
+    folder = local_folder(paths, name, model_id)
+    if folder.is_dir():
         if revision:
             raise InvalidInput("revision: a folder has none; its files' digests pin it")
         return folder, None
@@ -38,7 +39,8 @@ def find_model(
 def locate(paths: StudyPaths, model: PinnedModel) -> Path:
     """The folder of a frozen model, for the gate to verify."""
     if model.commit is None:
-        if not (folder := local_folder(paths, model.name, model.id)).is_dir():
+        folder = local_folder(paths, model.name, model.id)
+        if not folder.is_dir():
             raise Refused(f"the frozen model's folder {show(str(folder), 300)} is missing")
         return folder
     from huggingface_hub import try_to_load_from_cache
@@ -53,10 +55,13 @@ def locate(paths: StudyPaths, model: PinnedModel) -> Path:
 
 
 def _download(model_id: str, revision: str | None) -> Path:
+    """Fetch a model's files into the Hub cache. The folder returned is named after the commit."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
     class Bar(tqdm):
+        """A progress bar that appears only after two seconds."""
+
         def __init__(self, *args: object, **options: object) -> None:
             super().__init__(*args, **options | {"delay": 2})  # type: ignore[no-untyped-call]
 

@@ -11,21 +11,27 @@ from lawful_prereg.seal.layout import inside
 
 
 def local_files(root: Path, entry: str) -> list[str]:
-    """`entry`, and each file of the workspace that its import statements lead to."""
-    found = [(entry, "")]
-    for file, package in found:
-        for module in _imported(root, file, package):
+    """`entry`, and each file under `root` that its imports lead to, directly or not."""
+    files = [entry]
+    package_of = {entry: ""}  # Against which a file's relative imports are resolved.
+    for file in files:  # The list grows.
+        for module in _imported(root, file, package_of[file]):
             parts = module.split(".")
-            for name in (".".join(parts[: count + 1]) for count in range(len(parts))):
+            if parts[0] == "lawful_prereg":
+                continue
+            for depth in range(1, len(parts) + 1):  # Importing a.b imports a first.
+                name = ".".join(parts[:depth])
                 local = next((f for f in candidates(entry, name) if (root / f).is_file()), None)
-                if local and parts[0] != "lawful_prereg" and local not in dict(found):
-                    found.append(
-                        (local, name if local.endswith("/__init__.py") else name.rpartition(".")[0])
-                    )
-    return [file for file, _ in found]
+                if local and local not in package_of:
+                    is_package = local.endswith("/__init__.py")
+                    package_of[local] = name if is_package else name.rpartition(".")[0]
+                    files.append(local)
+    return files
 
 
 def _imported(root: Path, file: str, package: str) -> Iterator[str]:
+    """The absolute dotted name of all that a file of `package` imports. `from a import b` gives
+    `a.b`, whether or not that is a module."""
     try:
         tree = ast.parse(inside(root, file).read_bytes())
     except SyntaxError as error:
@@ -34,10 +40,9 @@ def _imported(root: Path, file: str, package: str) -> Iterator[str]:
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
+            written = "." * node.level + (node.module or "")
             try:
-                module = importlib.util.resolve_name(
-                    "." * node.level + (node.module or ""), package
-                )
+                module = importlib.util.resolve_name(written, package)
             except ImportError:
                 raise InvalidInput(
                     f"{file}: line {node.lineno}: import it by its plain name"

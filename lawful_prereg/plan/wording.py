@@ -42,6 +42,7 @@ def is_glued(prompt: str, answer: str) -> bool:
 
 
 def _unspaced(character: str) -> bool:
+    """Whether a character belongs to a script that puts no space between words."""
     wide = unicodedata.east_asian_width(character) in "WF"
     return wide or unicodedata.name(character, "").startswith(_UNSPACED_SCRIPTS)
 
@@ -49,16 +50,16 @@ def _unspaced(character: str) -> bool:
 def answer_doubts(
     prompts: list[Prompt], answers: list[Answers], spell: Callable[[int], str]
 ) -> Iterator[tuple[InputCheck, str]]:
-    """What is doubtful about each prompt's answers. `spell` gives the text of a token id."""
+    """The check and message for each answer that may not be as meant: a list written as text, a
+    missing or doubled space, or token ids taken for numbers. `spell` gives a token id's text."""
     ids_of_words = []
     for prompt, pair in zip(prompts, answers, strict=True):
         texts = [answer for side in pair.sides for answer in side if isinstance(answer, str)]
         for text in texts:
             if doubt := _doubt(prompt, text):
                 yield doubt
-        numbers = [int(text) for text in texts if re.fullmatch(r" ?[0-9]{2,7}", text)]
-        words = [(n, word) for n in numbers if len(word := spell(n).strip()) > 2 and word.isalpha()]
-        ids_of_words += [(n, w) for n, w in words if re.search(rf"\b{w}\b", prompt.text)][:1]
+        if spelt := _id_of_own_word(prompt, texts, spell):
+            ids_of_words.append(spelt)
     if len(ids_of_words) > len(prompts) / 2:
         number, word = ids_of_words[0]
         yield (
@@ -68,7 +69,21 @@ def answer_doubts(
         )
 
 
+def _id_of_own_word(
+    prompt: Prompt, answers: list[str], spell: Callable[[int], str]
+) -> tuple[int, str] | None:
+    """The first answer that is a number and, as a token id, spells a word of the prompt; with that
+    word."""
+    for answer in answers:
+        if re.fullmatch(r" ?[0-9]{2,7}", answer):
+            word = spell(int(answer)).strip()
+            if len(word) > 2 and word.isalpha() and re.search(rf"\b{word}\b", prompt.text):
+                return int(answer), word
+    return None
+
+
 def _doubt(prompt: Prompt, answer: str) -> tuple[InputCheck, str] | None:
+    """The check and message for an answer that looks like a list or is wrongly spaced, if it is."""
     # A whole sentence, which has no prompt before it, may well hold a semicolon.
     if is_written_list(answer) or (prompt.text and _SEPARATED.search(answer)):
         return "list_as_text", (

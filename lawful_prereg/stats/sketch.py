@@ -1,5 +1,8 @@
-"""A recording's fingerprint: the smallest hashes of its rows. Renaming, reordering or trimming a
-recording keeps many of them, and two different recordings share none."""
+"""A recording's fingerprint: a bottom-k MinHash, which is the k smallest hashes of its rows.
+
+Renaming, reordering or trimming a recording keeps many of them, and two different recordings share
+none.
+"""
 
 from typing import Any
 
@@ -8,18 +11,23 @@ from numpy.typing import NDArray
 
 from lawful_prereg.stats.arrays import mixed
 
-_KEPT, _SHARED = 32, 2
+_KEPT = 32
+_SHARED = 2
+"""So many hashes in common show that two recordings have the same content."""
+_LOW_48_BITS = (1 << 48) - 1
 _BEYOND_CHANCE = 2
 
 
 def sketch(rows: NDArray[Any]) -> str:
-    """Of [rows, numbers], compared as float32."""
-    return " ".join(f"{int(h) & (1 << 48) - 1:012x}" for h in np.unique(row_hashes(rows))[:_KEPT])
+    """The MinHash of an array [rows, numbers]: its smallest row hashes, in hex between spaces."""
+    smallest = np.unique(row_hashes(rows))[:_KEPT]
+    return " ".join(f"{int(value) & _LOW_48_BITS:012x}" for value in smallest)
 
 
 def row_hashes(rows: NDArray[Any]) -> NDArray[np.uint64]:
-    """One for each entry of the first axis, compared as float32."""
-    words = np.ascontiguousarray(rows + 0.0, dtype="<f4").view("<u4").reshape(len(rows), -1)
+    """A 64-bit hash of each entry of the first axis. Numbers are compared as float32."""
+    floats = np.ascontiguousarray(rows + 0.0, dtype="<f4")  # Adding 0 turns -0 into 0.
+    words = floats.view("<u4").reshape(len(rows), -1)
     hashes = np.zeros(len(words), dtype=np.uint64)
     for column in words.T:
         hashes = mixed(hashes + column.astype(np.uint64))
@@ -28,6 +36,8 @@ def row_hashes(rows: NDArray[Any]) -> NDArray[np.uint64]:
 
 def drawn_from(rows: NDArray[np.uint64], source: NDArray[np.uint64]) -> int:
     """How many distinct rows were taken from a source, or 0 if chance explains those in common.
+
+    Both arguments are `row_hashes`.
 
     Coarse data repeat by chance. So only rows that the source holds once are counted. By Good and
     Turing's estimate, an independent row is one of those with the chance 2 * N2 / N, where N2 of
@@ -40,4 +50,5 @@ def drawn_from(rows: NDArray[np.uint64], source: NDArray[np.uint64]) -> int:
 
 
 def same_content(one: str, other: str) -> bool:
+    """Whether two MinHashes from `sketch` are of one recording, or of overlapping parts of one."""
     return one == other or len({*one.split()} & {*other.split()}) >= _SHARED

@@ -28,25 +28,30 @@ _LEDGER = re.compile(r"(.*/)?protocols/[^/]+\.frozen/ledger\.jsonl")
 
 
 class Unpacked(NamedTuple):
+    """A workspace that was unpacked from an archive, and the study that it is about."""
+
     root: Path
     study: str
     """Empty where a workspace of several studies was zipped by hand."""
 
 
 def write_archive(path: Path, members: Mapping[str, Path | bytes]) -> None:
-    """Members carry no owner and no time, so the same study always gives the same archive."""
+    """Write a zip file from members given by name, each as a file or as bytes. They carry no owner
+    and no time, so the same study always gives the same archive."""
     with zipfile.ZipFile(path, "w") as archive:
         for name, source in sorted(members.items()):
             member = zipfile.ZipInfo(name)
             member.external_attr = (stat.S_IFREG | 0o644) << 16
-            packed = name.endswith((".parquet", ".safetensors"))
+            incompressible = name.endswith((".parquet", ".safetensors"))
+            compression = zipfile.ZIP_STORED if incompressible else zipfile.ZIP_DEFLATED
             data = source if isinstance(source, bytes) else source.read_bytes()
-            archive.writestr(member, data, zipfile.ZIP_STORED if packed else zipfile.ZIP_DEFLATED)
+            archive.writestr(member, data, compression)
 
 
 @contextmanager
 def unpacked(path: Path) -> Iterator[Unpacked]:
-    """A bundle, or a workspace that was zipped by hand, in a temporary folder."""
+    """Unpack a bundle, or a workspace that was zipped by hand, into a folder that lasts for the
+    `with` block."""
     if not path.is_file():
         raise InvalidInput(f"there is no file {path}")
     with tempfile.TemporaryDirectory(prefix="lawful-") as folder:
@@ -75,7 +80,8 @@ def bundled_study(root: Path) -> str | None:
     if not (root / INDEX).is_file():
         return None
     index = read_json(root / INDEX, INDEX)
-    if not isinstance(index, dict) or not isinstance(study := index.get("study"), str):
+    study = index.get("study") if isinstance(index, dict) else None
+    if not isinstance(study, str):
         raise InvalidInput(f"{INDEX} names no study")
     return checked_name(study, f"{INDEX}: study")
 
@@ -87,12 +93,14 @@ def _extract(path: Path, folder: Path) -> Path:
             member.filename = member.filename.replace("\\", "/")
         members = [m for m in archive.infolist() if not _TOOLS & {*m.filename.split("/")}]
         names = {member.filename for member in members}
-        tops = {found[1] or "" for name in names if (found := _LEDGER.fullmatch(name))}
-        top = "" if INDEX in names else min(sorted(tops), key=len, default="")
+        # A workspace that was zipped by hand may lie in a folder: the outermost that has a ledger.
+        ledgers = filter(None, map(_LEDGER.fullmatch, names))
+        workspaces = sorted({ledger[1] or "" for ledger in ledgers})
+        top = "" if INDEX in names else min(workspaces, key=len, default="")
         try:
             _require_safe(members, folder, path.stat().st_size)
         except InvalidInput as error:
-            if tops and top + INDEX not in names:
+            if workspaces and top + INDEX not in names:
                 raise Unreadable(
                     f"{path.name}: is a workspace zipped by hand, and {error}. Unpack it yourself, "
                     "or ask for what `lawful bundle` writes"
@@ -103,10 +111,13 @@ def _extract(path: Path, folder: Path) -> Path:
 
 
 def _require_safe(members: list[zipfile.ZipInfo], root: Path, size: int) -> None:
+    """Refuse members that would fill the disk, land outside `root` or overwrite each other. `size`
+    is the archive's own, in bytes."""
     limit = min(MAX_UNPACKED_BYTES, (64 << 20) + MAX_EXPANSION * size)
     if len(members) > MAX_MEMBERS:
         raise InvalidInput(f"it has {len(members):,} files; the limit is {MAX_MEMBERS:,}")
-    if (total := sum(member.file_size for member in members)) > limit:
+    total = sum(member.file_size for member in members)
+    if total > limit:
         raise InvalidInput(
             f"it would unpack to {total:,} bytes; the limit for its size is {limit:,}"
         )

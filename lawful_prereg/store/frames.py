@@ -16,17 +16,19 @@ DTYPES: dict[str, type[pl.DataType]] = {
 
 
 def dtype(column: Column) -> pl.DataType:
+    """The Polars type in which a column is stored."""
     if column.type == "vector":
         return pl.Array(pl.Float16 if column.half else pl.Float32, column.width or 0)
     return DTYPES[column.type]()
 
 
 def schema(table: Table, names: list[str]) -> pl.Schema:
+    """The Polars schema of the named columns of a table."""
     return pl.Schema({name: dtype(table.columns[name]) for name in names})
 
 
 def sorted_by_key(frame: pl.DataFrame, table: Table) -> pl.DataFrame:
-    """The order in which steps see rows, whatever the order in which they were computed."""
+    """Sort rows by their keys, so that steps see one order however the rows were computed."""
     return frame.sort(sorted(table.keys))
 
 
@@ -39,6 +41,8 @@ class PlannedRows:
         self.axes = [pl.DataFrame(c, schema=schema(table, list(c))) for c in columns]
 
     def frame(self, rows: range | None = None, labels: bool = True) -> pl.DataFrame:
+        """The key columns of some rows (by default all), and with `labels` their label columns
+        too."""
         rows = range(self.table.rows) if rows is None else rows
         index = np.arange(rows.start, rows.stop)
         names = self.table.planned if labels else self.table.keys

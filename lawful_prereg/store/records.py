@@ -3,7 +3,7 @@
 import io
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import polars as pl
@@ -37,100 +37,143 @@ class Piece(NamedTuple):
     noise: dict[str, float] | None = None
 
 
+class _Bound(TypedDict):
+    """The fields by which a ledger event names an attempt."""
+
+    measurement: str
+    attempt: int
+    binding: str
+
+
 class Records:
-    """One attempt at one measurement: that of `lock`, or of the lock in force."""
+    """Reads and writes the stored files of one attempt at one measurement. The attempt is that of
+    `lock`, or by default of the lock in force."""
 
     def __init__(self, history: History, measurement: str, lock: Lock | None = None) -> None:
         lock = lock or history.lock
-        self.history, self.measurement = history, measurement
+        self.history = history
+        self.measurement = measurement
         self.progress = history.progress(measurement, lock)
-        self.table, self.attempt = lock.tables[measurement], lock.attempts[measurement]
+        self.table = lock.tables[measurement]
+        self.attempt = lock.attempts[measurement]
         self.planned = PlannedRows(self.table)
         self._schema = schema(self.table, self.table.keys + self.table.values)
-        self._bound: dict[str, Any] = {
+        self._bound: _Bound = {
             "measurement": measurement,
             "attempt": self.attempt.number,
             "binding": self.attempt.binding,
         }
 
     def missing(self) -> list[int]:
+        """The numbers of the chunks that are not yet stored."""
         return [c for c in range(len(self.table.chunks)) if c not in self.progress.chunks]
 
     def stored_rows(self) -> int:
+        """How many rows the stored chunks hold."""
         return sum(len(self.table.span(chunk)) for chunk in self.progress.chunks)
 
     def commit(self, piece: Piece) -> None:
-        """Unless an interrupted run has."""
-        if piece.file not in self.progress.files:
-            stored = self._write(piece.file, piece.data)
-            stored |= {"chunk": piece.chunk, "self_check": piece.self_check, "noise": piece.noise}
-            self.history.commit(Part(**self._bound, **stored))
+        """Write a file and commit it in the ledger, unless an interrupted run already has."""
+        if piece.file in self.progress.files:
+            return
+        digest = self._write(piece.file, piece.data)
+        part = Part(
+            **self._bound,
+            file=piece.file,
+            content=digest,
+            chunk=piece.chunk,
+            self_check=piece.self_check,
+            noise=piece.noise,
+        )
+        self.history.commit(part)
 
     def blind(self, file: str, packet: bytes, commitment: str) -> None:
-        stored = self._write(file, packet)
-        self.history.commit(Blind(**self._bound, **stored, commitment=commitment))
+        """Store the packet for raters, with the digest of the salt that hides its sets' ids."""
+        digest = self._write(file, packet)
+        self.history.commit(Blind(**self._bound, file=file, content=digest, commitment=commitment))
 
     def attach(
         self, values: Values, source: str, environment: Environment, salt: str | None = None
     ) -> None:
+        """Store and seal a whole table that was gathered elsewhere.
+
+        `source` is the digest of the user's file. A blinded rating reveals its `salt` here.
+        """
         piece = self.rows_piece(0, values)
-        stored = self._write(piece.file, piece.data)
-        stored["salt"] = salt
-        self.history.commit(Attach(**self._bound, **stored, source=source, environment=environment))
+        digest = self._write(piece.file, piece.data)
+        event = Attach(
+            **self._bound,
+            file=piece.file,
+            content=digest,
+            source=source,
+            salt=salt,
+            environment=environment,
+        )
+        self.history.commit(event)
 
     def arrays_piece(self, name: str, arrays: Arrays) -> Piece:
+        """Encode arrays as the file `name.safetensors`, marked with the binding and ready to
+        commit."""
         arrays = {key: np.asarray(array, order="C") for key, array in arrays.items()}
         data = safetensors.numpy.save(arrays, metadata={_BINDING: self.attempt.binding})
         return Piece(f"{name}.safetensors", data)
 
     def write_arrays(self, name: str, arrays: Arrays, self_check: float | None = None) -> None:
+        """Commit the arrays as `name.safetensors`, if there are any."""
         if arrays:
             self.commit(self.arrays_piece(name, arrays)._replace(self_check=self_check))
 
     def changed_since(self, here: Environment) -> list[str]:
-        """What differs from the environment that wrote the latest part."""
+        """The keys in which `here` differs from the environment that wrote the latest part."""
         before = self.progress.environments[-1]
         return sorted(key for key in here.keys() | before if here.get(key) != before.get(key))
 
     def note_recheck(self, changed: list[str], difference: float) -> None:
+        """Record that stored rows were recomputed in a changed environment, and by how much they
+        differed."""
         self.history.commit(Recheck(**self._bound, changed=changed, difference=difference))
 
     def seal(self) -> None:
+        """Record in the ledger that all rows are stored."""
         self.history.commit(Seal(**self._bound, rows=self.table.rows))
 
     def read_arrays(self, name: str) -> Arrays | None:
+        """The arrays that were committed under this name, or None if there are none."""
         file = f"{name}.safetensors"
         return safetensors.numpy.load(self._read(file)) if file in self.progress.files else None
 
     def read_chunk(self, chunk: int, without: Sequence[str] = ()) -> pl.DataFrame:
-        """A chunk's keys and values but those named, checked against the plan."""
+        """Read a chunk's key and value columns, but for those in `without`. Refuses a file that was
+        altered or does not hold the planned rows."""
         file = self.progress.chunks[chunk].file
         data = self._read(file)
         try:
             bound = pl.read_parquet_metadata(io.BytesIO(data)).get(_BINDING)
-            found = (scan := pl.scan_parquet(data)).collect_schema()
+            scan = pl.scan_parquet(data)
+            found_schema = scan.collect_schema()
             frame = scan.drop(without, strict=False).collect()
         except pl.exceptions.PolarsError:
             raise self._refusal(file, "is not a Parquet file") from None
         if bound != self.attempt.binding:
             raise self._refusal(file, "was written for another measurement")
         keys = self.planned.frame(self.table.span(chunk), labels=False)
-        if found != self._schema or not frame.select(self.table.keys).equals(keys):
+        if found_schema != self._schema or not frame.select(self.table.keys).equals(keys):
             raise self._refusal(file, "does not hold the planned rows")
         if problem := self._unusable(frame):
             raise self._refusal(file, problem)
         return frame
 
     def values_at(self, rows: Sequence[int]) -> Arrays:
-        """The stored values of some rows, given in rising order."""
-        frame = pl.concat(
-            self.read_chunk(chunk)[np.fromiter(group, int) - self.table.span(chunk).start]
-            for chunk, group in itertools.groupby(rows, self.table.chunk_of)
-        )
+        """Each value column at some stored rows, whose numbers must be in rising order."""
+        frames = []
+        for chunk, numbers in itertools.groupby(rows, self.table.chunk_of):
+            within_chunk = np.fromiter(numbers, int) - self.table.span(chunk).start
+            frames.append(self.read_chunk(chunk)[within_chunk])
+        frame = pl.concat(frames)
         return {name: frame[name].to_numpy() for name in self.table.values}
 
     def read(self, without: Sequence[str] = ()) -> pl.DataFrame:
-        """All rows, with their labels."""
+        """All rows of a sealed table: keys, labels, and the values that are not in `without`."""
         if not self.progress.sealed:
             raise Refused(self.not_sealed())
         chunks = (self.read_chunk(chunk, without) for chunk in sorted(self.progress.chunks))
@@ -138,7 +181,7 @@ class Records:
         return self.planned.frame().hstack(values.get_columns())
 
     def read_by_chunk(self) -> Iterator[pl.DataFrame]:
-        """The same rows, a chunk at a time."""
+        """All rows of a sealed table, with their labels, a chunk at a time."""
         if not self.progress.sealed:
             raise Refused(self.not_sealed())
         for chunk in sorted(self.progress.chunks):
@@ -146,10 +189,12 @@ class Records:
             yield self.planned.frame(self.table.span(chunk)).hstack(values.get_columns())
 
     def not_sealed(self) -> str:
-        paths, attached = self.history.paths, self.table.provenance == "attached"
-        remedy = (
-            f"attach {paths.study} {self.measurement} FILE" if attached else f"run {paths.study}"
-        )
+        """The message for a table that is not sealed, with the command that completes it."""
+        paths = self.history.paths
+        if self.table.provenance == "attached":
+            remedy = f"attach {paths.study} {self.measurement} FILE"
+        else:
+            remedy = f"run {paths.study}"
         return (
             f"{paths.name(self.progress.folder)}: is not sealed in {paths.name(paths.ledger)} "
             f"({len(self.progress.chunks)} of {len(self.table.chunks)} parts); "
@@ -157,38 +202,46 @@ class Records:
         )
 
     def rows_piece(self, chunk: int, values: Values) -> Piece:
-        frame = self.planned.frame(self.table.span(chunk), labels=False).hstack(
-            [
-                pl.Series(name, _cells(values[name]), self._schema[name])
-                for name in self.table.values
-            ]
-        )
+        """Encode a chunk's keys and values as Parquet, marked with the binding and ready to commit.
+
+        Raises `RunFailed` for a value that is missing or not finite.
+        """
+        keys = self.planned.frame(self.table.span(chunk), labels=False)
+        columns = [
+            pl.Series(name, _cells(values[name]), self._schema[name]) for name in self.table.values
+        ]
+        frame = keys.hstack(columns)
         if problem := self._unusable(frame):
             raise RunFailed(
                 f"{self.measurement}: {problem}, so the chunk was not stored. If the model "
                 "overflows float16, amend the study to bfloat16 or float32"
             )
-        frame.write_parquet(buffer := io.BytesIO(), metadata={_BINDING: self.attempt.binding})
+        buffer = io.BytesIO()
+        frame.write_parquet(buffer, metadata={_BINDING: self.attempt.binding})
         return Piece(f"part-{chunk:06}.parquet", buffer.getvalue(), chunk)
 
     def _unusable(self, frame: pl.DataFrame) -> str | None:
+        """Describe the first value that is missing or not finite, if there is one."""
         for name in filter(frame.__contains__, self.table.values):
             column = frame[name]
             good = column.is_finite() if column.dtype.is_float() else column.is_not_null()
             if self.table.columns[name].type == "vector":
                 good = pl.Series(np.isfinite(column.to_numpy()).all(axis=1))
-            if not (good := good.fill_null(False)).all():
+            good = good.fill_null(False)
+            if not good.all():
                 row = frame.filter(~good).select(self.table.keys).row(0, named=True)
                 found = column.filter(~good)[0] if column.dtype.is_float() else "not finite"
                 return f"{name} is {found} at {show(row, 200)}"
         return None
 
-    def _write(self, file: str, data: bytes) -> dict[str, Any]:
+    def _write(self, file: str, data: bytes) -> str:
+        """Write a file into the attempt's folder, and give its digest."""
         write_whole(self.progress.folder / file, data)
-        return {"file": file, "content": digest_bytes(data)}
+        return digest_bytes(data)
 
     def _read(self, file: str) -> bytes:
-        """The very bytes that are used are the ones that are hashed."""
+        """A committed file's bytes, checked against the ledger. It is read once, so that the bytes
+        used are the bytes hashed."""
         path = self.progress.folder / file
         if not path.is_file():
             raise self._refusal(file, "is missing")
@@ -203,4 +256,5 @@ class Records:
 
 
 def _cells(values: Sequence[Any] | NDArray[Any]) -> Sequence[Any] | NDArray[Any]:
+    """A column as Polars can take it: an array of Python objects becomes a list."""
     return values.tolist() if isinstance(values, np.ndarray) and values.dtype == object else values

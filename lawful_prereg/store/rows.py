@@ -16,7 +16,7 @@ Record = tuple[int, list[str]]
 
 @dataclass(frozen=True)
 class Dialect:
-    """What a file cannot say of itself."""
+    """How to read a user's file, where the file itself cannot say."""
 
     items: str | None = None
     """The list of a JSON file, or the sheet of a workbook, that holds the rows."""
@@ -41,25 +41,30 @@ class Rows:
     """A space after each separator was taken for layout, since the header has them too."""
 
     def find(self, name: str) -> str | None:
-        """The column of this name, whatever its case and outer spaces."""
+        """The file's own spelling of a column's name, ignoring case and spacing; None if it has
+        none."""
         if name in self.columns:
             return name
-        if len(found := [c for c in self.columns if fold(c) == fold(name)]) > 1:
+        found = [column for column in self.columns if fold(column) == fold(name)]
+        if len(found) > 1:
             raise InvalidInput(f"{show(name)} could be any of the columns {show(found)}")
         return found[0] if found else None
 
     def column(self, name: str) -> str:
-        """As `find`, for a column that must be there."""
-        if (found := self.find(name)) is not None:
+        """The file's own spelling of a column's name. Refuses a name that no column has."""
+        found = self.find(name)
+        if found is not None:
             return found
         if name.isdigit() and not all(map(str.isdigit, self.columns)):
             raise no_header(name)
         raise InvalidInput(f"there is no column {show(name)}; {hint(name, self.columns)}")
 
     def place(self, row: int) -> str:
+        """Where the row of this index is in the file, such as `line 12`."""
         return f"{self.unit} {self.places[row]}"
 
     def keep(self, rows: list[int]) -> "Rows":
+        """A copy with only the rows at these indices."""
         columns = {name: [cells[row] for row in rows] for name, cells in self.columns.items()}
         return replace(self, columns=columns, places=[self.places[row] for row in rows])
 
@@ -70,6 +75,7 @@ def fold(name: str) -> str:
 
 
 def no_header(number: str) -> InvalidInput:
+    """The error for a column that is named by a number, in a file read as having a header."""
     return InvalidInput(
         f"there is no column named {show(number)}; if the file has no header, give --no-header, "
         "and its columns are numbered from 1"
@@ -77,16 +83,19 @@ def no_header(number: str) -> InvalidInput:
 
 
 def find_header(candidates: Sequence[Record], wanted: list[str]) -> int:
-    """Which candidate is the header: the first of those that name most of the wanted columns. A
-    line that is listed once for each way to split it is taken at its widest."""
+    """The index of the candidate row that is the header: the first that names most wanted columns.
+
+    A line may be a candidate once for each separator. It is then taken where it has the most names.
+    """
     if not candidates:
         raise InvalidInput("it is empty")
     names = [{fold(cell.strip().strip('"')) for cell in cells} - {""} for _, cells in candidates]
     hits = [len(found & set(map(fold, wanted))) for found in names]
-    naming = [n for n, count in enumerate(hits) if count == max(hits)]
+    most_hits = [n for n, count in enumerate(hits) if count == max(hits)]
     # A title may repeat a wanted name, but it fills one cell.
-    wide = [n for n in naming if len(names[n]) > 1] or naming
-    same_line = [n for n in wide if candidates[n][0] == candidates[wide[0]][0]]
+    not_titles = [n for n in most_hits if len(names[n]) > 1] or most_hits
+    first_line, _ = candidates[not_titles[0]]
+    same_line = [n for n in not_titles if candidates[n][0] == first_line]
     chosen = max(same_line, key=lambda n: len(names[n]))
     if wanted and all(map(str.isdigit, wanted)) and not all(map(str.isdigit, names[chosen])):
         raise no_header(wanted[0])  # Or a row that holds this number would pass for the header.
@@ -96,8 +105,11 @@ def find_header(candidates: Sequence[Record], wanted: list[str]) -> int:
 def named_columns(
     header: list[str] | None, records: Iterable[Record], separator: str
 ) -> tuple[dict[str, list[str]], list[int]]:
-    """The columns of the records under a header, and each row's line. Empty rows, repeats of the
-    header and the unnamed index that pandas and R write are skipped."""
+    """Turn rows of cells into named columns, and give each row's line number too.
+
+    With no header, the columns are named 1, 2, ... Empty rows, repeats of the header and the
+    unnamed index that pandas and R write are skipped.
+    """
     names = [name.strip() for name in header or []]
     if twice := repeated(filter(None, names)):
         raise InvalidInput(f"the column {show(twice[0])} is there twice")
@@ -109,7 +121,8 @@ def named_columns(
             continue
         if not names:
             names = [str(place + 1) for place in range(len(cells))]
-            width, columns = len(cells), [[] for _ in cells]
+            width = len(cells)
+            columns = [[] for _ in cells]
         if len(cells) != width and not _ends_in_padding(cells, width, len(names), separator):
             first = "header" if header else "first row"
             raise InvalidInput(
@@ -127,7 +140,11 @@ def named_columns(
 
 
 def _ends_in_padding(cells: list[str], width: int, header_cells: int, separator: str) -> bool:
-    """Whether a row's cells beyond the named ones are empty, and are not the end of its text."""
+    """Whether a row only has empty cells after its `width` named ones, and those are padding.
+
+    They are not padding if the row is longer than the header's `header_cells`, and the separator
+    may be a comma or semicolon that ends the last cell's text.
+    """
     if len(cells) < width or "".join(cells[width:]).strip():
         return False
     is_punctuation = separator in ",;" and re.search(r"[^\W\d_]", cells[width - 1])

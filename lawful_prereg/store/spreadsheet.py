@@ -8,10 +8,7 @@ _FORMULA = r"^([=+\-@\t\r])"
 
 
 def to_csv(frame: pl.DataFrame, header: bool = True) -> bytes:
-    """Text that begins like a formula gets a leading apostrophe."""
+    """A frame as CSV, with an apostrophe before each cell or name that begins like a formula."""
     safe = frame.with_columns(pl.col(pl.String).str.replace(_FORMULA, "'${1}"))
-    return (
-        safe.rename(lambda name: re.sub(_FORMULA, r"'\1", name))
-        .write_csv(include_header=header)
-        .encode()
-    )
+    safe = safe.rename(lambda name: re.sub(_FORMULA, r"'\1", name))
+    return safe.write_csv(include_header=header).encode()

@@ -21,8 +21,12 @@ _USUAL = Dialect()
 
 
 def read_rows(path: Path, wanted: list[str], dialect: Dialect = _USUAL) -> Rows:
-    """A file's rows. The `wanted` columns tell a header from a title, and the first of them which
-    JSON list is meant. One that is a dotted path into objects becomes a column."""
+    """Read a table, in the format that its suffix names.
+
+    `wanted` names the columns that the caller needs. They tell a header from a title, and the first
+    of them tells which list of a JSON file is meant. A dotted path such as `question.stem` becomes
+    a column.
+    """
     suffix = path.suffix.lower()
     if suffix in (".csv", ".tsv", ".txt"):
         rows = read_delimited(_text(path, dialect.encoding), wanted, suffix, dialect)
@@ -49,6 +53,7 @@ def read_rows(path: Path, wanted: list[str], dialect: Dialect = _USUAL) -> Rows:
 
 
 def _text(path: Path, encoding: str) -> str:
+    """A file's text, without any byte order mark."""
     try:
         if path.exists() and not path.is_file():
             raise InvalidInput("is not a file")
@@ -68,9 +73,11 @@ def _text(path: Path, encoding: str) -> str:
 
 
 def _parquet(path: Path) -> Rows:
+    """A Parquet file's rows, without the index that pandas writes."""
     try:
         scan = pl.scan_parquet(path.resolve(strict=True), glob=False)
-        if (count := scan.select(pl.len()).collect().item()) > MAX_ROWS:
+        count = scan.select(pl.len()).collect().item()
+        if count > MAX_ROWS:
             raise InvalidInput(f"it has {count:,} rows; the limit is {MAX_ROWS:,}")
         frame = scan.collect().drop("__index_level_0__", strict=False)
     except (OSError, pl.exceptions.PolarsError) as error:
@@ -86,7 +93,8 @@ def _as_json(column: pl.Series) -> list[Any]:
     cells = column.to_list()
     if column.dtype.is_decimal():
         exact = all(cell is None or Decimal(repr(float(cell))) == cell for cell in cells)
-        return [cell if cell is None else float(cell) if exact else str(cell) for cell in cells]
+        convert = float if exact else str
+        return [None if cell is None else convert(cell) for cell in cells]
     if column.dtype.is_temporal():
         return [cell if cell is None else _iso(cell) for cell in cells]
     return cells
@@ -97,7 +105,8 @@ def _iso(moment: datetime.date | datetime.time | datetime.timedelta) -> str:
 
 
 def _json(text: str, column: str, items: str | None) -> Rows:
-    """A document, or JSON Lines under the name `.json`, as Hugging Face's `to_json` writes."""
+    """The rows of a `.json` file: the list at the path `items`, or else the list whose objects have
+    `column`. The file may also be JSON Lines, as Hugging Face's `to_json` writes."""
     first_line, _, rest = text.lstrip().partition("\n")
     if rest.strip() and _is_object(first_line):
         return _json_lines(text)
@@ -115,6 +124,7 @@ def _is_object(line: str) -> bool:
 
 
 def _json_lines(text: str) -> Rows:
+    """The rows of a text with one JSON object on each line."""
     lines = enumerate(re.split(r"\r\n?|\n", text), 1)
     found = {
         number: loads(line.strip(), f"line {number}") for number, line in lines if line.strip()
@@ -123,6 +133,8 @@ def _json_lines(text: str) -> Rows:
 
 
 def _objects(found: dict[int, Any], unit: str) -> Rows:
+    """Turn JSON objects into columns, with None for a field that one lacks. `found` has each under
+    its place in the file, and `unit` says what that counts: `line` or `item`."""
     for place, row in found.items():
         if not isinstance(row, dict):
             raise InvalidInput(f"{unit} {place} is {show(row)}, not an object with named fields")
@@ -131,15 +143,21 @@ def _objects(found: dict[int, Any], unit: str) -> Rows:
 
 
 def _nested(document: Any, column: str, items: str | None) -> list[dict[str, Any]]:
-    """The objects of one list, each with the scalar fields of the list items around it."""
-    lists: dict[str, list[dict[str, Any]]] = {}
-    holding: set[str] = set()
+    """Find the list of objects in a JSON document that holds the rows.
+
+    It is the one at the dotted path `items`, or else the only one whose objects have `column`. Each
+    object also gets the scalar fields of the list items that enclose it.
+    """
+    lists: dict[str, list[dict[str, Any]]] = {}  # By their dotted paths.
+    holding: set[str] = set()  # The paths of those that have the column.
     names = {fold(column), fold(column.partition(".")[0])}
 
     def holds(value: dict[str, Any]) -> bool:
         return not names.isdisjoint(map(fold, value))
 
     def walk(value: Any, path: str, around: dict[str, Any], listed: bool) -> None:
+        """Gather the objects that are `listed` (items of a list). `around` has the fields that they
+        inherit."""
         if isinstance(value, list):
             for item in value:
                 walk(item, path, around, True)
@@ -172,9 +190,11 @@ def _nested(document: Any, column: str, items: str | None) -> list[dict[str, Any
 
 
 def _add_path(rows: Rows, path: str) -> None:
-    """Add the column at a path such as `question.stem` or `choices.0`, if its start is one."""
+    """Add a column for a dotted path such as `question.stem` or `choices.0`, if its first part
+    names a column."""
     reached, *steps = path.split(".")
-    if (root := rows.find(reached)) is None:
+    root = rows.find(reached)
+    if root is None:
         return
     cells = rows.columns[root]
     for step in steps:
@@ -182,11 +202,13 @@ def _add_path(rows: Rows, path: str) -> None:
         if not any(step in own for own in fields):
             known = dict.fromkeys(name for own in fields for name in own)
             raise InvalidInput(f"{reached} has no field {show(step)}; {hint(step, known)}")
-        cells, reached = [own.get(step) for own in fields], f"{reached}.{step}"
+        cells = [own.get(step) for own in fields]
+        reached = f"{reached}.{step}"
     rows.columns[path] = cells
 
 
 def _fields(cell: Any) -> dict[str, Any]:
+    """What a step of a dotted path can name in a cell: an object's keys, or a list's indices."""
     if isinstance(cell, list):
         return {str(place): item for place, item in enumerate(cell)}
     return cell if isinstance(cell, dict) else {}

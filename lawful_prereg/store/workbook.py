@@ -28,7 +28,8 @@ def read_workbook(path: Path, wanted: list[str], dialect: Dialect) -> Rows:
     header = None
     if dialect.header:
         at = find_header(records[:TITLE_ROWS], wanted)
-        header, records = records[at][1], records[at + 1 :]
+        _, header = records[at]
+        records = records[at + 1 :]
     columns, places = named_columns(header, records, "\t")
     return Rows(columns, places, "row", "\t")
 
@@ -45,18 +46,22 @@ def _load(path: Path, results: bool) -> Any:
 
 
 def _choose(sheets: dict[str, Any], wanted: list[str], dialect: Dialect) -> str:
-    if (name := dialect.items) is not None:
+    """The name of the sheet that `dialect` asks for, or else that has most wanted columns."""
+    name = dialect.items
+    if name is not None:
         if name not in sheets:
             raise InvalidInput(f"there is no sheet {show(name)}; {hint(name, sheets)}")
         return name
     hits = {}
     for name, sheet in sheets.items():
         top = sheet.iter_rows(max_row=min(TITLE_ROWS, sheet.max_row), values_only=True)
-        if cells := {fold(str(cell)) for row in top for cell in row if cell is not None}:
+        cells = {fold(str(cell)) for row in top for cell in row if cell is not None}
+        if cells:
             hits[name] = len(cells & set(map(fold, wanted))) if dialect.header else 0
     if not hits:
         raise InvalidInput("it is empty")
-    if len(best := [name for name in hits if hits[name] == max(hits.values())]) > 1:
+    best = [name for name in hits if hits[name] == max(hits.values())]
+    if len(best) > 1:
         raise InvalidInput(
             f"any of the sheets {show(best)} could be meant; keep one, or import with --items SHEET"
         )
@@ -88,6 +93,7 @@ def _records(sheet: Any) -> list[Record]:
 
 
 def _text(value: Any) -> str:
+    """A cell's value as a spreadsheet would write it in a CSV file."""
     match value:
         case None:
             return ""

@@ -19,14 +19,15 @@ Manifest = PromptsManifest | LayersManifest | DirectionsManifest | EndpointsMani
 def write_draft(
     paths: StudyPaths, protocol: Protocol, manifests: Sequence[Manifest]
 ) -> dict[str, Any]:
+    """Write a study's protocol and manifests into the workspace, and list each manifest in the
+    protocol. Returns the study's name and the files written."""
     if twice := repeated(manifest.kind for manifest in manifests):
         raise InvalidInput(f"give one {twice[0]} manifest, and list any others in the protocol")
     files = {f"manifests/{paths.study}.{m.kind}.json": _as_given(m) for m in manifests}
     draft = _as_given(protocol)
     for name, content in files.items():
-        if name not in (
-            listed := draft.setdefault("manifests", {}).setdefault(content["kind"], [])
-        ):
+        listed = draft.setdefault("manifests", {}).setdefault(content["kind"], [])
+        if name not in listed:
             listed.append(name)
     files[paths.name(paths.draft)] = draft
     for name, content in files.items():
@@ -35,4 +36,5 @@ def write_draft(
 
 
 def _as_given(spec: Spec) -> dict[str, Any]:
+    """A model's JSON, with only the fields that were set."""
     return spec.model_dump(mode="json", exclude_unset=True)

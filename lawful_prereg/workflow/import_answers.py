@@ -51,6 +51,7 @@ def read_answers(rows: Rows, column: str, how: AnswerFormat) -> list[Any]:
 
 
 def _ambiguous(rows: Rows, column: str, row: int) -> InvalidInput:
+    """The error for a cell that could be token ids or the answer's text."""
     return InvalidInput(
         f"{rows.place(row)}: {column} {show(rows.columns[column][row])} could be token ids or "
         "the answer's text; give --answers-are ids or --answers-are text"
@@ -70,18 +71,20 @@ def _token_ids(cell: Any) -> list[int] | None:
 
 
 def _as_ids(cell: Any, how: AnswerFormat) -> list[dict[str, list[int]]]:
-    """A list of ids is one answer of several tokens, and a list of lists is a set."""
+    """A cell's answers as token ids. A list of ids is one answer of several tokens, and a list of
+    lists is a set of answers."""
     if isinstance(cell, list) and cell and all(isinstance(part, list) for part in cell):
         parts = cell
     else:
         parts = _split(cell, how.separator) if isinstance(cell, str) else [cell]
-    answers = [ids for part in parts if (ids := _token_ids(part))]
+    answers = [ids for ids in map(_token_ids, parts) if ids]
     if not answers or len(answers) < len(parts):
         raise InvalidInput(f"{show(cell)} is not token ids, such as 318 or [318, 257]")
     return [{"ids": ids} for ids in answers]
 
 
 def _as_texts(cell: Any, how: AnswerFormat, rows: Rows) -> list[str]:
+    """A cell's answers as text, each with the prefix. A list, or a separator, gives several."""
     if rows.separator and _STRINGS.fullmatch(cell.strip()):  # As pandas or NumPy print a list.
         parts = [_unquoted(string) for string in re.findall(_STRING, cell)]
     elif isinstance(cell, str):
@@ -114,6 +117,7 @@ def _split(cell: str, separator: str | None) -> list[str]:
 
 
 def _unquoted(string: str) -> str:
+    """The value of a string literal, as JSON writes it in double quotes or Python in single."""
     try:
         return str(json.loads(string) if string[0] == '"' else ast.literal_eval(string))
     except (ValueError, SyntaxError):
@@ -121,5 +125,5 @@ def _unquoted(string: str) -> str:
 
 
 def _number(value: float) -> str:
-    """Without the ".0" that a column of floats gives to whole numbers."""
+    """A number as text, without the ".0" that a column of floats gives to whole numbers."""
     return repr(value).removesuffix(".0")

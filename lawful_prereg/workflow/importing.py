@@ -60,7 +60,13 @@ def import_prompts(
     render: str,
     force: bool,
 ) -> dict[str, Any]:
-    """Write the manifest, and say what it holds."""
+    """Turn a table of prompts into `manifests/NAME.prompts.json` in the workspace at `root`.
+
+    `columns` says what each column holds, `dialect` how to read the file, and `answers` how its
+    answers are written. A different manifest of that name is replaced only with `force`. Returns a
+    summary: the manifest's name, its number of prompts, its labels, the columns left out, and its
+    first item.
+    """
     target = f"manifests/{checked_name(name, 'name')}.prompts.json"
     if render not in ("plain", "chat"):
         raise InvalidInput(f'render: should be "plain" or "chat" (found {show(render)})')
@@ -70,7 +76,8 @@ def import_prompts(
         raise InvalidInput("the options for answers need --positive")
     problems = Problems()
     with problems.at(file.name):
-        rows = _filtered(read_rows(file, [*columns.named, *columns.where], dialect), columns.where)
+        rows = read_rows(file, [*columns.named, *columns.where], dialect)
+        rows = _filtered(rows, columns.where)
         taken = {*map(rows.column, columns.named), columns.id or rows.find("id")}
         labels, left_out = _labels(rows, [name for name in rows.columns if name not in taken])
         items = _items(rows, columns, labels, answers, render)
@@ -87,11 +94,18 @@ def import_prompts(
     if (root / target).exists() and not force and (root / target).read_bytes() != data:
         raise InvalidInput(f"{target} exists; choose another --name, or replace it with --force")
     write_whole(root / target, data)
-    done = {"manifest": target, "prompts": len(items), "labels": names, "left_out": left_out}
-    return done | {"first": items[0]}
+    return {
+        "manifest": target,
+        "prompts": len(items),
+        "labels": names,
+        "left_out": left_out,
+        "first": items[0],
+    }
 
 
 def _filtered(rows: Rows, where: Mapping[str, Scalar]) -> Rows:
+    """The rows that have each value of `where`, whatever its case. Refuses a value that no row has,
+    or that rows spell in several ways."""
     for name, wanted in where.items():
         cells = [as_text(cell).strip() for cell in rows.columns[rows.column(name)]]
         kept = [row for row, cell in enumerate(cells) if fold(cell) == fold(as_text(wanted))]
@@ -99,7 +113,8 @@ def _filtered(rows: Rows, where: Mapping[str, Scalar]) -> Rows:
             raise InvalidInput(
                 f"no row has {name} = {show(wanted)}; {hint(wanted, sorted({*cells}))}"
             )
-        if len(spellings := {cells[row] for row in kept}) > 1:
+        spellings = {cells[row] for row in kept}
+        if len(spellings) > 1:
             raise InvalidInput(f"{name} is spelt as {show(sorted(spellings))}; make it one way")
         rows = rows.keep(kept)
     return rows
@@ -109,25 +124,27 @@ def _items(
     rows: Rows, columns: Columns, labels: dict[str, list[Any]], how: AnswerFormat, render: str
 ) -> list[dict[str, Any]]:
     """One item for each row or, with a corrupted prompt, two that share its labels and answers."""
-    if (count := len(rows.places) * (2 if columns.corrupted else 1)) > MAX_PROMPTS:
+    count = len(rows.places) * (2 if columns.corrupted else 1)
+    if count > MAX_PROMPTS:
         raise InvalidInput(f"it has {count:,} prompts; the limit is {MAX_PROMPTS:,}")
-    if columns.corrupted and (clash := labels.keys() & {"pair", "side"}):
+    clash = labels.keys() & {"pair", "side"}
+    if columns.corrupted and clash:
         raise InvalidInput(f"--corrupted makes the label {min(clash)}; rename that column")
     sides = {"positive": columns.positive, "negative": columns.negative}
     answers = {side: read_answers(rows, rows.column(c), how) for side, c in sides.items() if c}
     if rows.padded and columns.text and render == "plain" and how.prefix is None:
         _require_own_spaces(rows, answers)
-    text, corrupted, tracked = (
-        name and rows.column(name) for name in (columns.text, columns.corrupted, columns.tracked)
-    )
+    text = rows.column(columns.text) if columns.text else None
+    corrupted = rows.column(columns.corrupted) if columns.corrupted else None
+    tracked = rows.column(columns.tracked) if columns.tracked else None
     items = []
     for row, name in enumerate(_ids(rows, columns.id)):
         own = {label: cells[row] for label, cells in labels.items() if cells[row] is not None}
         shared: dict[str, Any] = {"labels": own}
         if answers:
             shared["answers"] = {side: cells[row] for side, cells in answers.items()}
-        if tracked and (terms := rows.columns[tracked][row]):
-            shared["tracked"] = _terms(terms)
+        if tracked and rows.columns[tracked][row]:
+            shared["tracked"] = _terms(rows.columns[tracked][row])
         if text and corrupted:
             made = [
                 {"id": f"{name}|side={side}", **_prompt(rows, column, row, render), **shared}
@@ -144,11 +161,13 @@ def _items(
 
 
 def _ids(rows: Rows, column: str | None) -> list[str]:
-    if (found := rows.column(column) if column else rows.find("id")) is None:
+    """Each row's id: from `column`, or else from a column named `id`, or else p0001, p0002, ..."""
+    found = rows.column(column) if column else rows.find("id")
+    if found is None:
         return [f"p{row + 1:04}" for row in range(len(rows.places))]
     ids = typed(rows, found, "string")
     if twice := repeated(ids):
-        row = len(ids) - 1 - ids[::-1].index(twice[0])
+        row = max(row for row, name in enumerate(ids) if name == twice[0])
         raise InvalidInput(f"{rows.place(row)}: the id {show(twice[0])} is there already")
     return ids
 
@@ -176,7 +195,8 @@ def _prompt(rows: Rows, column: str, row: int, render: str) -> dict[str, Any]:
 
 
 def _require_own_spaces(rows: Rows, answers: dict[str, list[Any]]) -> None:
-    """In `The stove felt, hot, cold` the spaces may be the answers' as well as layout."""
+    """Refuse an answer that lost its first space as layout. In the row `The stove felt, hot, cold`,
+    the spaces after the commas may be part of the answers."""
     for cells in answers.values():
         for row, answer in enumerate(cells):
             if isinstance(answer, str) and not answer[0].isspace():
@@ -188,23 +208,28 @@ def _require_own_spaces(rows: Rows, answers: dict[str, list[Any]]) -> None:
 
 
 def _terms(cell: Any) -> Any:
+    """A cell's tracked terms: text is split at commas and semicolons, and a list is kept as it
+    is."""
     if not isinstance(cell, str):
         return cell
     return [term.strip() for term in cell.replace(";", ",").split(",") if term.strip()]
 
 
 def _labels(rows: Rows, names: list[str]) -> tuple[dict[str, list[Any]], list[str]]:
-    """The labels, and the columns that cannot be one. Names are put in lower case with `_` for
-    spaces, unless two would then be the same."""
-    uses, labels, left_out = Counter(map(fold, names)), {}, []
+    """Turn the named columns into labels. Also gives the names of those that cannot be one.
+
+    A label's name is put in lower case with `_` for spaces, unless two would then be the same.
+    """
+    uses = Counter(map(fold, names))
+    labels = {}
+    left_out = []
     for name in names:
         cells = inferred(rows, name) if rows.separator else rows.columns[name]
-        if not name.strip() or any(
-            type(c) not in (str, int, float, bool, type(None)) for c in cells
-        ):
+        scalar = all(type(cell) in (str, int, float, bool, type(None)) for cell in cells)
+        if not name.strip() or not scalar:
             left_out.append(name)
         elif any(cell is not None for cell in cells):
-            type_of(name, cells)
+            type_of(name, cells)  # It refuses a mix of types.
             if any(type(cell) is float and not math.isfinite(cell) for cell in cells):
                 raise InvalidInput(f"{name} holds a number that is not finite; make it null")
             if any(type(cell) is int and abs(cell) > _SAFE_INTEGER for cell in cells):

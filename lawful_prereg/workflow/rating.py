@@ -35,19 +35,26 @@ _SHOWN = ("text", "labels")
 
 
 def blind(paths: StudyPaths, measurement: str, folder: Path) -> dict[str, Any]:
-    """The first call commits the packet. Later ones copy the same packet out again."""
+    """Write a packet of texts under opaque ids, and an empty sheet for raters, into `folder`.
+
+    The first call draws a secret salt, from which the ids come, and commits the packet in the
+    ledger. Later calls copy the same packet out again.
+    """
     history = pass_gate(paths, None).history
-    records, lock = Records(history, measurement), history.lock
-    if not isinstance(spec := lock.measurement(measurement), Rating):
+    records = Records(history, measurement)
+    lock = history.lock
+    spec = lock.measurement(measurement)
+    if not isinstance(spec, Rating):
         ratings = [m.id for m in lock.protocol.measurements if isinstance(m, Rating)]
         raise InvalidInput(f"{measurement} is no rating; {hint(measurement, ratings)}")
     if records.progress.sealed:
         raise Refused(f"{measurement} of {paths.study} has its ratings, and is blind no longer")
-    salt, stored = secrets.token_hex(32), records.progress.folder / PACKET
-    if fresh := PACKET not in records.progress.files:
+    salt = secrets.token_hex(32)
+    first_call = PACKET not in records.progress.files
+    if first_call:
         packet = build_packet(lock, spec, set_texts(history, lock, spec), salt)
     else:
-        packet = read_json(stored, paths.name(stored), MAX_LOCK_BYTES)
+        packet = _stored_packet(records)
     copies = {
         output_path(paths.root, folder / "packet.json"): pretty(packet),
         output_path(paths.root, folder / "ratings.csv"): _sheet(packet),
@@ -57,7 +64,7 @@ def blind(paths: StudyPaths, measurement: str, folder: Path) -> dict[str, Any]:
     for path, data in copies.items():
         if path.exists() and path.read_bytes() != data:
             raise InvalidInput(f"{path}: exists, and may hold ratings; name another folder")
-    if fresh:
+    if first_call:
         with writing(history):
             write_whole(_salt_path(records), salt.encode())
             records.blind(PACKET, pretty(packet), commitment(salt))
@@ -75,11 +82,15 @@ def blind(paths: StudyPaths, measurement: str, folder: Path) -> dict[str, Any]:
 
 
 def unblind(records: Records, file: Path) -> tuple[dict[str, list[Any]], str | None]:
-    """A file's ratings in the planned order, and the salt if it is still here. No refusal gives
-    the key away."""
-    table, salt = records.table, _salt(records)
+    """Read raters' answers, which name each set by its opaque id.
+
+    Returns the value columns in the planned order of rows, and the salt unless it has been lost.
+    """
+    table = records.table
+    salt = _salt(records)
     sets, passes = table.axes
     ids = opaque_ids(salt, len(sets)) if salt else _ids_without_salt(records)
+    # Match the file to the table as raters know it, so that no error names a set's true key.
     blinded = table.model_copy(
         update={
             "axes": [Axis(keys={"id": sorted(ids)}), passes],
@@ -90,16 +101,18 @@ def unblind(records: Records, file: Path) -> tuple[dict[str, list[Any]], str | N
     rows = read_rows(file, blinded.keys + blinded.values)
     shown = {rows.find(name) for name in _SHOWN}
     rows = replace(rows, columns={n: cells for n, cells in rows.columns.items() if n not in shown})
-    given = pl.DataFrame(match_to_plan(rows, blinded)).with_columns(
-        id=pl.Series([name for name in sorted(ids) for _ in range(len(passes))])
-    )
-    for rating in given.filter(~pl.col("confidence").is_between(0, 1)).iter_rows(named=True):
+    id_of_row = pl.Series([name for name in sorted(ids) for _ in range(len(passes))])
+    given = pl.DataFrame(match_to_plan(rows, blinded)).with_columns(id=id_of_row)
+    out_of_range = given.filter(~pl.col("confidence").is_between(0, 1))
+    if len(out_of_range):
+        rating = out_of_range.row(0, named=True)
         raise InvalidInput(f"{rating['id']}: confidence {rating['confidence']:g} is not in [0, 1]")
     in_order = given.sort(pl.col("id").cast(pl.Enum(ids)), maintain_order=True)
     return in_order.drop("id").to_dict(as_series=False), salt
 
 
 def _sheet(packet: dict[str, Any]) -> bytes:
+    """The CSV that raters fill in: one row for each pass and set, with the answers left empty."""
     empty = dict.fromkeys(("label", "confidence", "rater"))
     rows = [
         {"pass": each["pass"], **one, "labels": "; ".join(each["labels"]), **empty}
@@ -110,23 +123,32 @@ def _sheet(packet: dict[str, Any]) -> bytes:
 
 
 def _salt_path(records: Records) -> Path:
+    """Where the salt is kept until the ratings are attached: among files that are not shared."""
     return records.history.paths.scratch / f"{records.measurement}.{records.attempt.number}.salt"
 
 
+def _stored_packet(records: Records) -> Any:
+    """The packet that `blind` committed."""
+    path = records.progress.folder / PACKET
+    return read_json(path, records.history.paths.name(path), MAX_LOCK_BYTES)
+
+
 def _ids_without_salt(records: Records) -> list[str]:
-    history, stored = records.history, records.progress.folder / PACKET
+    """Each set's opaque id in the planned order, found by its text in the committed packet."""
+    history = records.history
     spec = history.lock.measurement(records.measurement)
     assert isinstance(spec, Rating)
     if problems := list(rating_problems(history)):
         raise Refused(*problems)
-    packet = read_json(stored, history.paths.name(stored), MAX_LOCK_BYTES)
-    return ids_by_text(packet, set_texts(history, history.lock, spec))
+    return ids_by_text(_stored_packet(records), set_texts(history, history.lock, spec))
 
 
 def _salt(records: Records) -> str | None:
-    """The one that was committed, unless it is lost."""
-    paths, path = records.history.paths, _salt_path(records)
-    if not isinstance(event := records.progress.files.get(PACKET), Blind):
+    """The salt that `blind` committed to, or None if its file is lost or holds another."""
+    paths = records.history.paths
+    path = _salt_path(records)
+    event = records.progress.files.get(PACKET)
+    if not isinstance(event, Blind):
         raise Refused(
             f"{records.measurement} has no packet yet; run "
             f"`lawful blind {paths.study} {records.measurement} FOLDER` first"

@@ -16,12 +16,17 @@ _FILES = ("manifests/", "models/", "code/")
 
 
 def templates() -> dict[str, str]:
-    """Each template's title."""
+    """Map each template's name to its title."""
     return {name: _shipped(f"protocols/{name}.json")["title"] for name in all_studies(SHIPPED)}
 
 
 def new(root: Path, template: str, study: str, earlier: bool) -> Json:
-    if template not in (known := templates()):
+    """Copy a template into the workspace at `root`, as the draft of `study`.
+
+    With `earlier`, the studies that it cites are copied too. No file is ever overwritten.
+    """
+    known = templates()
+    if template not in known:
         raise InvalidInput(f"there is no template {show(template)}; {hint(template, known)}")
     copy = _Copy(root, earlier)
     copy.add(template, study)
@@ -32,24 +37,35 @@ def new(root: Path, template: str, study: str, earlier: bool) -> Json:
     for name, data in copy.files.items():
         if not (root / name).exists():
             write_whole(root / name, data)
-    return {"study": study, "files": list(copy.files), "run_first": copy.first, "notes": copy.notes}
+    return {
+        "study": study,
+        "files": list(copy.files),
+        "run_first": copy.run_first,
+        "notes": copy.notes,
+    }
 
 
 class _Copy:
-    """A template may cite earlier studies. Those that the workspace has frozen stay cited, and with
-    `earlier` the others are copied too. Otherwise the draft is made to stand alone."""
+    """Gathers the files of a template's copy, by name, without writing any.
+
+    A template may cite earlier studies. Those that the workspace has frozen stay cited, and with
+    `earlier` the others are copied too. Otherwise the draft is made to stand alone.
+    """
 
     def __init__(self, root: Path, earlier: bool) -> None:
-        self.root, self.earlier = root, earlier
+        self.root = root
+        self.earlier = earlier
         self.files: dict[str, bytes] = {}
-        self.first: list[str] = []
+        self.run_first: list[str] = []
         self.notes: list[str] = []
 
     def add(self, template: str, study: str) -> None:
-        draft = (paths := StudyPaths(self.root, study)).name(paths.draft)
+        """Add a template's protocol under the name `study`, with every file that it names."""
+        paths = StudyPaths(self.root, study)
+        draft = paths.name(paths.draft)
         protocol = _shipped(f"protocols/{template}.json")
         for lens, source in list(protocol.get("lenses", {}).items()):
-            if "study" in source and not self._cited(source["study"]):
+            if "study" in source and not self._keep_citing(source["study"]):
                 self._fit_here(protocol, study, lens, protocol["lenses"].pop(lens))
         for kind, names in protocol.get("manifests", {}).items():
             for place, name in enumerate(names):
@@ -61,54 +77,74 @@ class _Copy:
         self.files[draft] = _written(protocol, f"protocols/{template}.json")
 
     def _manifest(self, name: str, kind: str, template: str, study: str) -> str:
-        """Each study gets its own copy, since editing a shared one would close others' gates."""
-        content, stem = _shipped(name), Path(name).name
-        for key, chosen in content["sets"].items() if kind == "layers" else ():
-            if (cites := chosen.get("selection")) and not self._cited(cites["study"]):
-                outcomes = _shipped(f"analysis/{cites['study']}/results.json")["selections"]
-                content["sets"][key] = {"layers": [outcomes[cites["id"]]["chosen"]]}
-                self.notes.append(f"the layer set {key} is what {cites['study']} chose on SmolLM2")
-        own = stem.removeprefix(template) if stem.startswith(f"{template}.") else f".{stem}"
-        self.files[copied := f"manifests/{study}{own}"] = _written(content, name)
+        """Add the study's own copy of a shipped manifest, and give the copy's name.
+
+        Studies share none, since editing a shared one would stop the other frozen studies.
+        """
+        content = _shipped(name)
+        if kind == "layers":
+            self._fill_in_selections(content["sets"])
+        file = Path(name).name
+        ending = file.removeprefix(template) if file.startswith(f"{template}.") else f".{file}"
+        copied = f"manifests/{study}{ending}"
+        self.files[copied] = _written(content, name)
         return copied
 
-    def _cited(self, study: str) -> bool:
+    def _fill_in_selections(self, sets: Json) -> None:
+        """Where a layer set cites a study that will not be here, put the layer that it chose."""
+        for key, layer_set in sets.items():
+            cited = layer_set.get("selection")
+            if cited and not self._keep_citing(cited["study"]):
+                outcomes = _shipped(f"analysis/{cited['study']}/results.json")["selections"]
+                sets[key] = {"layers": [outcomes[cited["id"]]["chosen"]]}
+                self.notes.append(f"the layer set {key} is what {cited['study']} chose on SmolLM2")
+
+    def _keep_citing(self, study: str) -> bool:
+        """Whether a cited study will be in the workspace. With `earlier`, this adds it."""
         if StudyPaths(self.root, study).frozen.exists():
             return True
-        if self.earlier and study not in self.first:
+        if self.earlier and study not in self.run_first:
             self.add(study, study)
-            self.first.append(study)
+            self.run_first.append(study)
         return self.earlier
 
     def _fit_here(self, protocol: Json, study: str, lens: str, source: Json) -> None:
+        """Make `protocol` fit a lens itself, by copying the measurement and the layer set of the
+        shipped study that `source` cites."""
         theirs = _shipped(f"protocols/{source['study']}.json")
         fit = next(m for m in theirs["measurements"] if m["id"] == source["measurement"])
         sets = {k: v for p in theirs["manifests"]["layers"] for k, v in _shipped(p)["sets"].items()}
         manifest = {"kind": "layers", "format": 1, "sets": {f"{lens}-fit": sets[fit["layers"]]}}
-        self.files[name := f"manifests/{study}.{lens}-fit.layers.json"] = pretty(manifest)
+        name = f"manifests/{study}.{lens}-fit.layers.json"
+        self.files[name] = pretty(manifest)
         protocol["manifests"].setdefault("layers", []).append(name)
         protocol["measurements"].insert(0, fit | {"id": lens, "layers": f"{lens}-fit"})
         self.notes.append(f"it fits the lens {lens} itself, as {source['study']} does")
 
 
 def _shipped(name: str) -> Any:
+    """A shipped JSON file, parsed anew so that the caller may change it."""
     return read_json(SHIPPED / name, name)
 
 
 def _written(content: Json, original: str) -> bytes:
-    """Unchanged content keeps its layout."""
+    """The bytes of `content`: those of the shipped file `original` if it is unchanged, so that its
+    layout is kept."""
     return (SHIPPED / original).read_bytes() if content == _shipped(original) else pretty(content)
 
 
 def _differs(path: Path, data: bytes) -> bool:
+    """Whether a file exists with other content than `data`. The layout of JSON does not count."""
     if not path.exists() or path.read_bytes() == data:
         return False
     return path.suffix != ".json" or read_json(path, path.name) != loads(data.decode(), path.name)
 
 
 def _strings(value: Any) -> Iterator[str]:
+    """Every string value in a JSON document, at any depth."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
-        for part in value.values() if isinstance(value, dict) else value:
+        parts = value.values() if isinstance(value, dict) else value
+        for part in parts:
             yield from _strings(part)

@@ -47,7 +47,7 @@ def test_rows_are_matched_by_key_in_any_format(frozen, tmp_path, kind):
         "Ratings\n\n" + GOOD.replace("-3", "\u22123"),
     ],
 )
-def test_other_spellings(frozen, text):
+def test_other_spellings_of_a_table_are_accepted(frozen, text):
     assert attach(frozen, text).exit_code == 0
     assert stored(frozen) == STORED
 
@@ -78,14 +78,14 @@ def test_a_bad_file_is_refused_whole(frozen, old, new, said):
 
 
 @pytest.mark.parametrize("name", ["gone.csv", "gone.parquet", "bad.parquet", "bad.xlsx"])
-def test_a_file_that_cannot_be_read(frozen, tmp_path, name):
+def test_a_file_that_cannot_be_read_is_refused(frozen, tmp_path, name):
     if name.startswith("bad"):
         (tmp_path / name).write_text("not a table")
     done = lawful(frozen, "attach", "t", "d", tmp_path / name)
     assert (done.exit_code, name in done.output) == (2, True)
 
 
-def test_only_after_the_freeze_and_only_once(workspace):
+def test_a_table_is_attached_only_after_the_freeze_and_only_once(workspace):
     table_study(workspace, TABLE, [])
     assert attach(workspace, GOOD).exit_code == 3
     workspace.freeze("t")

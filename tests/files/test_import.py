@@ -72,7 +72,7 @@ def test_every_format_gives_the_same_items(workspace, tmp_path, kind):
         "text,size\na b,\uff11.\uff15\n",
     ],
 )
-def test_csv_as_spreadsheets_save_it(workspace, content):
+def test_csv_is_read_as_spreadsheets_save_it(workspace, content):
     item = {"id": "p0001", "text": "a b", "labels": {"size": 1.5}}
     assert imported(workspace, "p.csv", content) == [item]
 
@@ -113,7 +113,7 @@ def test_answers_keep_their_spaces(workspace, row):
     assert item["answers"] == {"positive": " hot", "negative": " cold"}
 
 
-def test_a_space_that_may_be_layout_or_the_answers_own(workspace):
+def test_a_space_that_may_be_layout_or_the_answers_own_needs_a_choice(workspace):
     table, options = "text, yes\nThe stove felt, hot\n", ("--positive", "yes")
     assert "could be its own, or layout" in imported(workspace, "p.csv", table, *options)
     for prefix in (" ", ""):
@@ -134,14 +134,14 @@ def test_a_space_that_may_be_layout_or_the_answers_own(workspace):
         ([[4], [5, 6]], ["--answers-are", "ids"], [{"ids": [4]}, {"ids": [5, 6]}]),
     ],
 )
-def test_shapes_of_answers(workspace, cell, options, answer):
+def test_answers_may_be_texts_numbers_lists_or_ids(workspace, cell, options, answer):
     line = json.dumps({"text": "a", "yes": cell})
     (item,) = imported(workspace, "p.jsonl", line, "--positive", "yes", *options)
     assert item["answers"] == {"positive": answer}
 
 
 @pytest.mark.parametrize("cell", ['[\' a\', "" it\'s""]', '[\' a\' "" it\'s""]'])
-def test_a_list_that_pandas_printed_into_a_cell(workspace, cell):
+def test_a_list_that_pandas_printed_is_a_set_of_answers(workspace, cell):
     (item,) = imported(workspace, "p.csv", f'text,yes\na,"{cell}"', "--positive", "yes")
     assert item["answers"] == {"positive": [" a", " it's"]}
 
@@ -156,7 +156,7 @@ def test_a_list_that_pandas_printed_into_a_cell(workspace, cell):
         ({"yes": " a", "text": [464, 3290]}, "holds token ids"),
     ],
 )
-def test_cells_that_are_no_text(workspace, row, said):
+def test_cells_that_are_no_text_are_refused(workspace, row, said):
     line = json.dumps({"text": "a"} | row)
     assert said in imported(workspace, "p.jsonl", line, "--positive", next(iter(row)))
 
@@ -171,7 +171,7 @@ def test_one_column_keeps_its_commas(workspace):
     [['"It is hot', "b", 'she said"'], ['"No," he said', '"Yes"'], ['"open', "b"], ['5" a']],
 )
 @pytest.mark.parametrize("quoting", [None, csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
-def test_quotes_in_a_plain_tsv_and_in_a_quoted_one(workspace, tmp_path, cells, quoting):
+def test_plain_and_quoted_tsv_both_keep_their_text(workspace, tmp_path, cells, quoting):
     rows = [("n", "text"), *(("x", cell) for cell in cells)]
     with (tmp_path / "p.tsv").open("w", newline="") as file:
         if quoting is None:
@@ -181,13 +181,13 @@ def test_quotes_in_a_plain_tsv_and_in_a_quoted_one(workspace, tmp_path, cells, q
     assert texts(imported(workspace, "p.tsv", None)) == cells
 
 
-def test_quotes_that_could_be_either(workspace):
+def test_quotes_that_could_be_text_or_enclose_a_cell_need_a_choice(workspace):
     assert "--quotes" in imported(workspace, "p.tsv", 'text\n"a\nb"\n')
     assert texts(imported(workspace, "p.tsv", None, "--quotes", "csv")) == ["a\nb"]
     assert texts(imported(workspace, "p.tsv", None, "--quotes", "text", "--force")) == ['"a', 'b"']
 
 
-def test_no_header(workspace):
+def test_columns_are_numbered_where_there_is_no_header(workspace):
     """The first row holds a 1, and must not pass for a header with that name."""
     table = "Which, then?;1\nWhy?;2\n"
     assert "--no-header" in imported(workspace, "p.csv", table, "--text", "1")
@@ -196,14 +196,14 @@ def test_no_header(workspace):
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
-def test_another_encoding(workspace, encoding):
+def test_another_encoding_is_read_when_it_is_named(workspace, encoding):
     content = "text\ncafé\n".encode(encoding)
     assert "no text encoding" in imported(workspace, "p.csv", content, "--encoding", "klingon")
     assert texts(imported(workspace, "p.csv", None, "--encoding", encoding)) == ["café"]
 
 
 @pytest.mark.parametrize("count", [1, 2])
-def test_json_lines_named_json_with_dotted_paths(workspace, count):
+def test_json_lines_may_be_named_json_and_read_by_dotted_paths(workspace, count):
     lines = count * (json.dumps({"q": {"stem": "Ice is", "choices": [{"is": " a"}]}}) + "\n")
     assert 'did you mean "stem"' in imported(workspace, "p.json", lines, "--text", "q.stm")
     items = imported(workspace, "p.json", None, "--text", "q.stem", "--positive", "q.choices.0.is")
@@ -223,7 +223,7 @@ def test_parquet_labels_are_what_a_reader_sees(workspace, tmp_path):
     }
 
 
-def test_a_workbook_with_notes_a_title_and_merged_cells(workspace, tmp_path):
+def test_a_workbook_may_have_notes_a_title_and_merged_cells(workspace, tmp_path):
     day = datetime.date(2020, 1, 2)
     rows = [["Prompts"], [], ["group", "text", "day"], ["x", "a", day], [None, "b", day]]
     book = save_workbook(tmp_path / "p.xlsx", notes=[["Read me"]], main=rows)
@@ -233,7 +233,7 @@ def test_a_workbook_with_notes_a_title_and_merged_cells(workspace, tmp_path):
     assert labels == 2 * [{"group": "x", "day": "2020-01-02"}]
 
 
-def test_workbooks_that_leave_a_doubt(workspace, tmp_path):
+def test_workbooks_that_leave_a_doubt_are_refused(workspace, tmp_path):
     save_workbook(tmp_path / "p.xlsx", a=[["text"], ["x"]], b=[["text", "n"], ["y", "=1+1"]])
     assert "--items SHEET" in imported(workspace, "p.xlsx", None)
     assert "B2 has no saved result" in imported(workspace, "p.xlsx", None, "--items", "b")
@@ -244,7 +244,7 @@ def test_one_column_of_tsv_may_hold_commas(workspace):
     assert imported(workspace, "p.tsv", "text\na, b\n")[0]["text"] == "a, b"
 
 
-def test_nested_json_with_a_filter(workspace):
+def test_nested_json_can_be_filtered(workspace):
     cases = [{"text": "a", "use": "test", "terms": ["x"]}, {"text": "b", "use": "fit"}]
     document = json.dumps({"families": [{"family": f, "cases": cases} for f in ("f", "g")]})
     assert 'did you mean "test"' in imported(workspace, "p.json", document, "--where", "use=tests")
@@ -285,6 +285,6 @@ def test_a_manifest_is_replaced_only_by_force(workspace, tmp_path):
         ("grain-steering", {"text": "stem"}, 12),
     ],
 )
-def test_other_peoples_files(workspace, outside_data, file, options, count):
+def test_published_data_sets_are_imported(workspace, outside_data, file, options, count):
     path = outside_data / f"prompts/{file}.json"
     assert workspace.import_prompts(path, name="p", **options)["prompts"] == count

@@ -33,7 +33,7 @@ def from_file(path):
 
 
 INVALID = {
-    'unknown key "sed", did you mean "seed"?': {"sed": 1},  # Pitfall 27.
+    'unknown key "sed", did you mean "seed"?': {"sed": 1},
     'measurements[0]: unknown key "positon", did you mean "position"?': steer(positon="all"),
     'unknown \'kind\' "stear", did you mean "steer"?': steer(kind="stear"),
     'measurements[0].doses[0]: should be a valid number (found "4")': steer(doses=["4"]),
@@ -42,12 +42,12 @@ INVALID = {
     'there is no direction "cold"': steer(directions=["cold"]),
     "there is no layer 4; the model has 0 to 3": {"layers": {"middle": {"layers": [4]}}},
     "give exactly one of": {"layers": {"middle": {"layers": [1], "depth": 50}}},
-    'prompt "p": a token spans the join': one("the cup felt ")  # Pitfall 6.
+    'prompt "p": a token spans the join': one("the cup felt ")
     | {"measurements": [SCORE | {"answers": {"positive": "hot", "negative": "cold"}}]},
-    "needs 301 tokens and the model takes 256": one(" cup" * 300),  # Pitfall 17.
+    "needs 301 tokens and the model takes 256": one(" cup" * 300),
     'with the answer " a b c" it needs': one(" cup" * 255)
     | {"measurements": [SCORE | {"answers": {"positive": " a b c", "negative": " cold"}}]},
-    "two BOS tokens": one("<s>the cup"),  # Pitfall 3.
+    "two BOS tokens": one("<s>the cup"),
     "one begins with all of the other's": steer(answers={"positive": " a", "negative": " a cup"}),
     "answers: give them here": steer(answers=None),
     'the marker "e" occurs more than once': steer(position={"marker": "e"}),
@@ -77,7 +77,7 @@ INVALID = {
 
 
 @pytest.mark.parametrize("message", INVALID)
-def test_an_invalid_draft(workspace, model, message):
+def test_an_invalid_draft_is_refused_with_its_cause(workspace, model, message):
     save_file({"v": torch.ones(5)}, workspace.root / "short.safetensors")
     save_file({"v": torch.zeros(32)}, workspace.root / "zero.safetensors")
     steering_study(workspace, model, **INVALID[message])
@@ -105,7 +105,7 @@ def test_an_invalid_draft(workspace, model, message):
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_a_file_that_is_not_strict_json(workspace, text, message):
+def test_a_file_that_is_not_strict_json_is_refused(workspace, text, message):
     (workspace.root / "protocols/s.json").write_bytes(text)
     result = lawful(workspace, "check", "s")
     assert result.exit_code == 2
@@ -121,7 +121,7 @@ def test_all_problems_come_at_once(workspace, model):
 
 
 def test_check_writes_nothing_runs_nothing_and_shows_the_tokens(workspace, model, monkeypatch):
-    """Pitfall 5: the marker and the answer take their spaced tokens, as they have in context."""
+    """The marker and the answer take their spaced tokens, as they have in context."""
     steering_study(workspace, model, **steer(position={"marker": "here"}))
     monkeypatch.setattr(torch.nn.Module, "__call__", lambda *_: pytest.fail("a forward pass"))
     before, said = snapshot(workspace.root), lawful(workspace, "check", "s").stdout
@@ -141,8 +141,7 @@ def frozen_prompt(workspace, model, name, **fields):
     return lock["models"]["model"]["prompts"]["p"]
 
 
-def test_one_bos(workspace, model):
-    """Pitfall 3."""
+def test_a_prompt_begins_with_one_bos(workspace, model):
     for name, fields, count in (
         ("a", {}, 1),
         ("b", {"render": "chat"}, 1),
@@ -152,7 +151,6 @@ def test_one_bos(workspace, model):
 
 
 def test_chat_prompts_do_not_follow_the_clock(workspace, model, monkeypatch):
-    """Pitfall 4."""
 
     class Later(datetime.datetime):
         @classmethod
@@ -198,7 +196,7 @@ def test_the_schema_accepts_the_example_and_no_misspelling():
                 jsonschema.validate(content | {"formt": 1}, schema)
 
 
-def test_a_model_that_cannot_be_used(workspace, model, tmp_path):
+def test_a_model_that_cannot_be_used_is_refused(workspace, model, tmp_path):
     steering_study(workspace, tmp_path / "nowhere")
     assert "there is no folder" in lawful(workspace, "check", "s").stderr
     steering_study(workspace, {"id": str(tiny.save("gemma2", tmp_path / "m")), "attention": "sdpa"})

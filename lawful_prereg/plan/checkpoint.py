@@ -77,7 +77,8 @@ def _why_unbuilt(error: Exception) -> str:
 
 def _require_complete(report: dict[str, Any]) -> None:
     """Refuse weights that transformers' loading report lists as missing or of the wrong shape."""
-    problems, remedy = Problems(), "correct config.json, or save the model again"
+    problems = Problems()
+    remedy = "correct config.json, or save the model again"
     if missing := sorted(report["missing_keys"]):
         problems.add(
             f"its files lack {counted(len(missing), 'weight')} that config.json calls for, "

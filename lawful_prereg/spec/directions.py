@@ -23,6 +23,9 @@ class PromptsRead(NamedTuple):
 
 
 class _Recipe(Spec):
+    """What every recipe has. A recipe gives one direction or several, which are called its
+    members."""
+
     id: Name
     labels: Labels = {}
     layer: Name | None = None

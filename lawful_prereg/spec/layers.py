@@ -50,6 +50,7 @@ class LayerSet(Spec):
         must first replace a `selection` by its outcome."""
 
         def absolute(layer: int) -> int:
+            """A layer's number from 0, where a negative one counts from the end."""
             if not -blocks <= layer < blocks:
                 raise InvalidInput(f"there is no layer {layer}; the model has 0 to {blocks - 1}")
             return layer % blocks

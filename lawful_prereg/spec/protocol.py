@@ -128,6 +128,7 @@ class Protocol(File):
 
     @model_validator(mode="after")
     def _distinct_ids(self) -> Self:
+        """Refuse names that would clash as folders, and overrides that fit no measurement."""
         # Ids become folder names, and some file systems ignore case.
         ids = [measurement.id for measurement in self.measurements]
         names = ids + [table_name(one, model) for one in ids for model in self.models]

@@ -153,6 +153,7 @@ def _nested(document: Any, column: str, items: str | None) -> list[dict[str, Any
     names = {fold(column), fold(column.partition(".")[0])}
 
     def holds(value: dict[str, Any]) -> bool:
+        """Whether an object has the column, or the first part of its dotted path."""
         return not names.isdisjoint(map(fold, value))
 
     def walk(value: Any, path: str, around: dict[str, Any], listed: bool) -> None:

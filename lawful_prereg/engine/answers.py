@@ -14,6 +14,8 @@ from lawful_prereg.engine.softmax import summarise
 
 
 class Question(NamedTuple):
+    """A prompt, the answers to score after it, and the edits under which to score them."""
+
     prompt: Tokens
     answers: tuple[Tokens, ...]
     edits: tuple[Edit, ...] = ()
@@ -21,20 +23,26 @@ class Question(NamedTuple):
 
 @dataclass(frozen=True)
 class Answered:
+    """The results for a list of questions."""
+
     logp: NDArray[np.float64]
     """[questions, answers], with −∞ beyond a question's last answer."""
     top: NDArray[np.int64]
+    """Each question's likeliest first token."""
     kl: NDArray[np.float64]
     """KL(unedited || edited) of the first token."""
     states: Tensor
+    """All the states that were read, as in `Reading`."""
     extra: list[list[int]]
     """The rows of `states` that each extra request read."""
 
 
 def forced(engine: Engine, prompt: Tokens, given: Tokens, edits: tuple[Edit, ...]) -> Request:
-    """Reads the state that predicts the token after the prompt, and after each given token."""
-    last, positions = Point(engine.model.last), range(len(prompt) - 1, len(prompt) + len(given))
-    return Request(prompt + given if given else prompt, edits, tuple((last, p) for p in positions))
+    """The request for teacher forcing: it runs `prompt + given`, and reads the final state that
+    predicts the token after the prompt, and after each given token."""
+    final_point = Point(engine.model.last)
+    positions = range(len(prompt) - 1, len(prompt) + len(given))
+    return Request(prompt + given, edits, tuple((final_point, at) for at in positions))
 
 
 def answer(
@@ -43,34 +51,49 @@ def answer(
     vectors: Tensor | None = None,
     extra: Sequence[Request] = (),
 ) -> Answered:
-    """Score every answer. `extra` requests ride along in the same pass."""
+    """The log probability of every answer to every question.
+
+    `vectors` [rows, width] are those that the edits name by row. `extra` requests are computed in
+    the same pass, so that they share its work.
+    """
     requests = list(extra)
     for prompt, answers, edits in questions:
         requests.append(forced(engine, prompt, (), ()))
         requests += [forced(engine, prompt, tokens[:-1], edits) for tokens in answers]
     reading = engine.read(requests, vectors)
 
-    found, most = iter(reading.rows[len(extra) :]), max(len(q.answers) for q in questions)
-    slots: dict[int, int] = {}
-    references: dict[int, int] = {}
-    targets: list[tuple[int, int]] = []
-    owners, firsts = [], []
+    # Each distinct state is decoded once, and its distribution over the next token numbered.
+    distribution_of_row: dict[int, int] = {}
+    rows_of_requests = iter(reading.rows[len(extra) :])
+
+    def next_distributions() -> list[int]:
+        rows = next(rows_of_requests)
+        return [distribution_of_row.setdefault(row, len(distribution_of_row)) for row in rows]
+
+    max_answers = max(len(question.answers) for question in questions)
+    targets: list[tuple[int, int]] = []  # The distribution and token of each answer token.
+    cells: list[int] = []  # Where each of these counts, in [questions, answers] flattened.
+    first_distributions = []
+    kl_reference: dict[int, int] = {}
     for number, question in enumerate(questions):
-        (clean,) = (slots.setdefault(row, len(slots)) for row in next(found))
-        for side, tokens in enumerate(question.answers):
-            rows = [slots.setdefault(row, len(slots)) for row in next(found)]
-            targets += zip(rows, tokens, strict=True)
-            owners += [number * most + side] * len(tokens)
-        firsts.append(rows[0])
-        references[rows[0]] = clean if question.edits else rows[0]
-    summary = summarise(
-        reading.logits(list(slots)), targets, [references.get(s, s) for s in range(len(slots))]
-    )
-    sums, counts = (np.bincount(owners, w, len(questions) * most) for w in (summary.logp, None))
+        (unedited,) = next_distributions()
+        for answer_number, tokens in enumerate(question.answers):
+            distributions = next_distributions()
+            targets += zip(distributions, tokens, strict=True)
+            cells += [number * max_answers + answer_number] * len(tokens)
+        first = distributions[0]  # Every answer starts from the state at the prompt's end.
+        first_distributions.append(first)
+        kl_reference[first] = unedited if question.edits else first
+
+    references = [kl_reference.get(own, own) for own in range(len(distribution_of_row))]
+    summary = summarise(reading.logits(list(distribution_of_row)), targets, references)
+    size = len(questions) * max_answers
+    logp = np.bincount(cells, weights=summary.logp, minlength=size)
+    has_answer = np.bincount(cells, minlength=size) > 0
     return Answered(
-        np.where(counts > 0, sums, -np.inf).reshape(len(questions), most),
-        summary.top[firsts],
-        summary.kl[firsts],
-        reading.states,
-        reading.rows[: len(extra)],
+        logp=np.where(has_answer, logp, -np.inf).reshape(len(questions), max_answers),
+        top=summary.top[first_distributions],
+        kl=summary.kl[first_distributions],
+        states=reading.states,
+        extra=reading.rows[: len(extra)],
     )

@@ -2,7 +2,8 @@
 
 from typing import Any, Literal, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from lawful_prereg.errors import InvalidInput
 
@@ -23,6 +24,8 @@ SHARED = frozenset(
     }
 )
 """Text decoders in which tokens meet only through softmax attention. The tests cover each."""
+PROJECTIONS = (nn.Linear, Conv1D)
+"""The modules that multiply by a matrix. GPT-2's `Conv1D` stores its matrix transposed."""
 _FINAL_NORMS = (
     *("norm", "ln_f", "final_layer_norm", "final_layernorm", "norm_f", "embedding_norm"),
     *("final_norm", "layer_norm", "ln_out"),
@@ -37,7 +40,7 @@ _MUST_BE_ONE = {
 class Parts(NamedTuple):
     """The modules that the engine drives: logits = head(norm(the last block's output))."""
 
-    stack: Any
+    decoder: Any
     """The text decoder, which holds the blocks and the norm."""
     blocks: list[nn.Module]
     norm: nn.Module
@@ -45,7 +48,10 @@ class Parts(NamedTuple):
 
 
 def find_parts(network: Any) -> Parts:
-    """Refuses a network that is not of that form. It may lie on the meta device."""
+    """Find the decoder, blocks, final norm and unembedding of a transformers language model.
+
+    Refuses a network that is not made of these. It may lie on the meta device.
+    """
     text = network.config.get_text_config()
 
     def refusal(cause: str) -> InvalidInput:
@@ -57,41 +63,55 @@ def find_parts(network: Any) -> Parts:
     for cause, names in _MUST_BE_ONE.items():
         if any((getattr(text, name, None) or 1) > 1 for name in names):
             raise refusal(cause)
-    count = getattr(text, "num_hidden_layers", None)
-    lists = (
+    block_count = getattr(text, "num_hidden_layers", None)
+    block_lists = (
         (module, child)
         for module in network.get_decoder().modules()
         for child in module.children()
-        if isinstance(child, nn.ModuleList) and len(child) == count
+        if isinstance(child, nn.ModuleList) and len(child) == block_count
     )
-    stack, blocks = next(lists, (None, None))
+    decoder, blocks = next(block_lists, (None, None))
     if blocks is None:
         raise refusal("it has no single list of blocks")
-    norms = (getattr(stack, name, None) for name in _FINAL_NORMS)
-    if (norm := next((n for n in norms if n is not None), None)) is None:
+    candidates = (getattr(decoder, name, None) for name in _FINAL_NORMS)
+    norm = next((module for module in candidates if module is not None), None)
+    if norm is None:
         raise refusal("it has no final norm")
     head = network.get_output_embeddings()
-    plain = isinstance(head, nn.Linear) and type(head).forward is nn.Linear.forward
-    if not plain or head.in_features != text.hidden_size:
+    is_linear = isinstance(head, nn.Linear) and type(head).forward is nn.Linear.forward
+    if not is_linear or head.in_features != text.hidden_size:
         raise refusal("its logits are not one linear map of its normed last state")
-    if (getattr(text, "unpadded_vocab_size", None) or head.out_features) < head.out_features:
+    logits_kept = getattr(text, "unpadded_vocab_size", None) or head.out_features
+    if logits_kept < head.out_features:
         raise refusal("it drops some of its unembedding's logits")
-    return Parts(stack, list(blocks), norm, head)
+    return Parts(decoder, list(blocks), norm, head)
+
+
+def weight_of(projection: Any) -> Tensor:
+    """The matrix of one of the `PROJECTIONS`, as [outputs, inputs]."""
+    weight: Tensor = projection.weight
+    return weight.T if isinstance(projection, Conv1D) else weight
 
 
 def logit_scale_and_cap(text: Any) -> tuple[float, float | None]:
-    """The network's logits are cap × tanh(scale × the head's output / cap)."""
+    """From a text config, the scale and soft cap (or None) that the network puts on its logits.
 
-    def first(*names: str) -> Any:
+    They are then cap × tanh(scale × the unembedding's output / cap).
+    """
+
+    def first_set(*names: str) -> Any:
         return next(filter(None, (getattr(text, name, None) for name in names)), None)
 
-    scale = first("logit_scale", "lm_head_multiplier", "output_multiplier") or 1
-    scaling = first("logits_scaling", "logits_mup_width_multiplier") or 1
-    scale = scale * scaling if text.model_type == "hyperclovax" else scale / scaling
-    return scale, first("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+    multiplier = first_set("logit_scale", "lm_head_multiplier", "output_multiplier") or 1
+    scaling = first_set("logits_scaling", "logits_mup_width_multiplier") or 1
+    cap = first_set("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+    if text.model_type == "hyperclovax":  # It multiplies by the field that the others divide by.
+        return multiplier * scaling, cap
+    return multiplier / scaling, cap
 
 
 def choose_path(config: Any) -> Literal["shared", "batched", "equal_lengths"]:
+    """The fastest path that gives this architecture's own results."""
     text = config.get_text_config()
     rope = getattr(text, "rope_parameters", None) or {}
     ropes = [rope, *(value for value in rope.values() if isinstance(value, dict))]
@@ -101,18 +121,23 @@ def choose_path(config: Any) -> Literal["shared", "batched", "equal_lengths"]:
 
 
 def is_causal(config: Any) -> bool:
+    """Whether a text token's state depends on no later token."""
     text = config.get_text_config()
-    return (
+    if text.model_type == "gpt_neox":  # It is causal whatever its unused `is_decoder` says.
+        return True
+    return bool(
         getattr(text, "use_bidirectional_attention", None) in (None, False, "vision")
         and getattr(text, "is_causal", True)
         and getattr(text, "is_decoder", True)
         and not getattr(config, "is_encoder_decoder", False)
-    ) or text.model_type == "gpt_neox"  # It is causal whatever its unused `is_decoder` says.
+    )
 
 
-def windows(text: Any) -> list[int | None]:
-    """Each block's sliding window."""
+def sliding_windows(text: Any) -> list[int | None]:
+    """From a text config, how many tokens each block's attention sees, or None for all."""
     size = getattr(text, "sliding_window", None)
-    if kinds := getattr(text, "layer_types", None):
-        return [size if kind == "sliding_attention" else None for kind in kinds]
-    return [size if text.model_type in ("mistral", "phi3") else None] * int(text.num_hidden_layers)
+    layer_types = getattr(text, "layer_types", None)
+    if layer_types:
+        return [size if kind == "sliding_attention" else None for kind in layer_types]
+    slides_everywhere = text.model_type in ("mistral", "phi3")
+    return [size if slides_everywhere else None] * int(text.num_hidden_layers)

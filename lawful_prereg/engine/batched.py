@@ -1,88 +1,109 @@
-"""Plain batching. Padding goes on the right, where no causal model can see it."""
+"""The batched path. Padding goes on the right, where no causal model can see it."""
 
-import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from lawful_prereg.engine.edits import EditApplier
 from lawful_prereg.engine.model import LanguageModel
-from lawful_prereg.engine.request import Point, Reading, Request, apply_edits
-from lawful_prereg.engine.sites import visiting
+from lawful_prereg.engine.request import Edit, Point, Reading, Request, Tokens
+from lawful_prereg.engine.sites import blank_states, visiting
 
 BATCH_TOKENS = 2048
-
-
-def merged(requests: Sequence[Request]) -> tuple[list[Request], list[list[int]]]:
-    """One request for all that differ only in what they read, longest first, and each given
-    request's rows among the reads of those."""
-    reads: dict[Request, dict[tuple[Point, int], int]] = defaultdict(dict)
-    for request in requests:
-        reads[request._replace(reads=())] |= dict.fromkeys(request.reads, 0)
-    passes, numbers = sorted(reads, key=lambda request: -len(request.tokens)), itertools.count()
-    rows = {one: dict(zip(reads[one], numbers, strict=False)) for one in passes}
-    return (
-        [one._replace(reads=tuple(rows[one])) for one in passes],
-        [[rows[r._replace(reads=())][read] for read in r.reads] for r in requests],
-    )
+"""The most tokens in a batch of several requests, padding included."""
 
 
 def run_batched(
     model: LanguageModel, requests: Sequence[Request], vectors: Tensor, pad: bool = True
 ) -> Reading:
-    passes, rows = merged(requests)
-    states = torch.cat([one_batch(model, b, vectors)[0] for b in _batches(passes, pad)])
-    return Reading(states, rows, lambda wanted: model.slabs(states[wanted]))
+    """Compute the requests in batches. Without `pad`, a batch holds requests of one length."""
+    passes, rows = merge_requests(requests)
+    points = [point for request in passes for point, _ in request.reads]
+    states = blank_states(model, len(points), set(points))
+    first_row = 0
+    for batch in _batches(passes, pad):
+        count = sum(len(request.reads) for request in batch)
+        run_batch(model, batch, vectors, states[first_row : first_row + count])
+        first_row += count
+    return Reading(states, rows, lambda wanted: model.logit_chunks(states[wanted]))
+
+
+def merge_requests(requests: Sequence[Request]) -> tuple[list[Request], list[list[int]]]:
+    """Merge the requests that have the same tokens and edits, and so need one forward pass.
+
+    Returns the merged requests, longest first, and for each given request the row of each of its
+    reads. Rows number the reads of all the merged requests, in order.
+    """
+    row_of: dict[tuple[Tokens, tuple[Edit, ...]], dict[tuple[Point, int], int]] = defaultdict(dict)
+    for tokens, edits, reads in requests:
+        row_of[tokens, edits].update(dict.fromkeys(reads, 0))  # They are numbered below.
+    passes = [Request(tokens, edits, tuple(reads)) for (tokens, edits), reads in row_of.items()]
+    passes.sort(key=lambda request: -len(request.tokens))
+    first_row = 0
+    for tokens, edits, reads in passes:
+        row_of[tokens, edits] = {read: row for row, read in enumerate(reads, first_row)}
+        first_row += len(reads)
+    rows = [[row_of[tokens, edits][read] for read in reads] for tokens, edits, reads in requests]
+    return passes, rows
 
 
 def batched_tokens(requests: Sequence[Request]) -> int:
-    """How many tokens, padding included, plain batching takes through each layer."""
-    return sum(len(b) * len(b[0].tokens) for b in _batches(merged(requests)[0], pad=True))
+    """How many tokens, padding included, `run_batched` would take through each layer."""
+    passes, _ = merge_requests(requests)
+    return sum(len(batch) * len(batch[0].tokens) for batch in _batches(passes, pad=True))
 
 
 def _batches(longest_first: list[Request], pad: bool) -> Iterator[list[Request]]:
+    """Cut the requests into batches within `BATCH_TOKENS`, and without `pad` at each new length."""
     batch: list[Request] = []
     for request in longest_first:
-        width = len(batch[0].tokens) if batch else 0
-        if batch and (
-            width * (len(batch) + 1) > BATCH_TOKENS or (not pad and len(request.tokens) < width)
-        ):
-            yield batch
-            batch = []
+        if batch:
+            length = len(batch[0].tokens)
+            is_full = length * (len(batch) + 1) > BATCH_TOKENS
+            needs_padding = len(request.tokens) < length
+            if is_full or (needs_padding and not pad):
+                yield batch
+                batch = []
         batch.append(request)
     yield batch
 
 
-def one_batch(
+def run_batch(
     model: LanguageModel,
     batch: list[Request],
     vectors: Tensor,
-    to_the_end: Callable[[ExitStack], None] | None = None,
-) -> tuple[Tensor, Tensor | None]:
-    """The states read in one forward pass. With `to_the_end`, which may add hooks, the pass goes on
-    past the deepest read and its logits come too."""
-    width, logits = len(batch[0].tokens), None
-    tokens = [r.tokens + r.tokens[-1:] * (width - len(r.tokens)) for r in batch]
-    reads: dict[Point, list[tuple[int, int, int]]] = defaultdict(list)
-    places = ((row, read) for row, request in enumerate(batch) for read in request.reads)
-    for number, (row, (point, position)) in enumerate(places):
-        reads[point].append((number, row, position))
-    found = model.blank_states(sum(len(request.reads) for request in batch))
+    out: Tensor,
+    with_logits: bool = False,
+) -> Tensor | None:
+    """One forward pass over requests that name no donors, the longest being first.
 
-    def visit(point: Point, states: Tensor) -> None:
-        for row, request in enumerate(batch):
-            apply_edits(states[row], point, request.edits, vectors)
-        if point in reads:
-            numbers, rows, positions = map(list, zip(*reads[point], strict=True))
-            found[numbers, : states.shape[-1]] = states[rows, positions].to(found.device)
+    The states read are written to `out` [reads, width], in the order of the requests' reads. The
+    pass ends at the deepest read, unless `with_logits`, when it returns the network's logits.
+    """
+    applier = EditApplier(vectors)
+    reads_at: dict[Point, list[tuple[int, int, int]]] = defaultdict(list)
+    row = 0
+    for sequence, request in enumerate(batch):
+        first_edited = min((edit.start for edit in request.edits), default=len(request.tokens))
+        for position in range(first_edited, len(request.tokens)):
+            applier.schedule(request.edits, position, sequence, column=position)
+        for point, position in request.reads:
+            reads_at[point].append((row, sequence, position))
+            row += 1
 
-    points = [*reads, *(edit.point for request in batch for edit in request.edits)]
-    deepest = None if to_the_end else max(point.layer for point in reads)
-    with visiting(model, points, visit, stop_after=deepest) as hooks:
-        if to_the_end:
-            to_the_end(hooks)
-        ids = torch.tensor(tokens, device=model.device)
-        logits = model.network(input_ids=ids, use_cache=False).logits
-    return found, logits
+    def edit_and_read(point: Point, states: Tensor) -> None:
+        applier.apply(point, states)
+        if point in reads_at:
+            rows, sequences, positions = map(list, zip(*reads_at[point], strict=True))
+            out[rows, : states.shape[-1]] = states[sequences, positions].to(out.device)
+
+    length = len(batch[0].tokens)
+    padded = [tokens + tokens[-1:] * (length - len(tokens)) for tokens, _, _ in batch]
+    ids = torch.tensor(padded, device=model.device)
+    stop_after = None if with_logits else max(point.layer for point in reads_at)
+    with visiting(model, [*reads_at, *applier.points], edit_and_read, stop_after=stop_after):
+        logits: Tensor = model.network(input_ids=ids, use_cache=False).logits
+        return logits
+    return None  # The pass was ended early.

@@ -5,133 +5,202 @@ values from the tree, and all are extended together, one token a step. On the ot
 step is a whole forward pass.
 """
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lawful_prereg.engine import cpu
 from lawful_prereg.engine.answers import forced
-from lawful_prereg.engine.architecture import windows
-from lawful_prereg.engine.linear import packed
+from lawful_prereg.engine.architecture import sliding_windows
+from lawful_prereg.engine.attention import additive_mask, attention_function, replacing_attention
+from lawful_prereg.engine.edits import EditApplier, without_donors
 from lawful_prereg.engine.model import LanguageModel
-from lawful_prereg.engine.request import Edit, Point, Slabs, Tokens, edited
+from lawful_prereg.engine.prefix_tree import PrefixTree
+from lawful_prereg.engine.request import Edit, LogitChunks, Point, Request, Tokens
 from lawful_prereg.engine.runner import Engine
-from lawful_prereg.engine.shared import TreePass, attending, frozen_attention
+from lawful_prereg.engine.shared import TreePass
 from lawful_prereg.engine.sites import visiting
-from lawful_prereg.engine.tree import Tree
 from lawful_prereg.errors import RunFailed
-from lawful_prereg.stats.arrays import keep_heap
 
 Start = tuple[Tokens, tuple[Edit, ...]]
+"""A prompt and its edits, whose positions may reach into the generated tokens."""
+_Unfinished = dict[int, Tokens]
+"""The tokens generated so far, by the number of each sequence that has not ended."""
+_STEPS_WORTH_REPACKING = 5
 
 
+@torch.no_grad()
 def generate(
-    engine: Engine, starts: Sequence[Start], vectors: Tensor, most: int, ends: set[int]
+    engine: Engine, starts: Sequence[Start], vectors: Tensor, max_tokens: int, ends: set[int]
 ) -> list[Tokens]:
-    """Up to `most` tokens after each prompt, ending with the first that is in `ends`."""
-    keep_heap()
+    """The greedy continuation of each start: `max_tokens` tokens, or up to and including the first
+    that is in `ends`. `vectors` [rows, width] are those that the edits name by row."""
     distinct = list(dict.fromkeys(starts))
-    made: list[list[int]] = [[] for _ in distinct]
-    live = list(range(len(distinct)))
-    with torch.no_grad(), ExitStack() as stack:
-        steps = _Cached(engine, distinct, vectors, most) if engine.path == "shared" else None
-        if steps and most > 4:
-            stack.enter_context(packed(engine.model.network, len(distinct)))
-        for _ in range(most):
-            if steps:
-                slabs = engine.model.slabs(steps.states([made[i][-1:] for i in live], live))
-            else:
-                asked = [
-                    forced(engine, distinct[i][0], tuple(made[i]), distinct[i][1]) for i in live
-                ]
-                reading = engine.read([r._replace(reads=r.reads[-1:]) for r in asked], vectors)
-                slabs = reading.logits([rows[0] for rows in reading.rows])
-            for number, token in zip(live, _likeliest(slabs), strict=True):
-                made[number].append(token)
-            if not (live := [number for number in live if made[number][-1] not in ends]):
-                break
-    found = dict(zip(distinct, map(tuple, made), strict=True))
-    return [found[start] for start in starts]
+    if engine.path == "shared":
+        model = engine.model
+        requests = [forced(engine, prompt, (), edits) for prompt, edits in distinct]
+        prompts, vectors = without_donors(requests, vectors, engine.read)
+        with cpu.tuned(model.projections):
+            decoder = _CachedDecoder(model, prompts, vectors, max_tokens)
+        repack_for_rows = len(distinct) if max_tokens >= _STEPS_WORTH_REPACKING else None
+        with cpu.tuned(model.projections, repack_for_rows):
+            continuations = _greedy(decoder.next_logits, len(distinct), max_tokens, ends)
+    else:
+        next_logits = partial(_uncached_logits, engine, distinct, vectors)
+        continuations = _greedy(next_logits, len(distinct), max_tokens, ends)
+    by_start = dict(zip(distinct, continuations, strict=True))
+    return [by_start[start] for start in starts]
 
 
-def _likeliest(slabs: Slabs) -> list[int]:
-    """The lowest id among equals."""
-    found = [(first, *logits.max(dim=1)) for first, logits in slabs]
-    peaks, tokens = [peak for _, peak, _ in found], [first + at for first, _, at in found]
-    if not (heights := torch.stack(peaks)).isfinite().all():
+def _greedy(
+    next_logits: Callable[[_Unfinished], LogitChunks], count: int, max_tokens: int, ends: set[int]
+) -> list[Tokens]:
+    """Extend `count` sequences by their likeliest tokens, until each has ended or is full."""
+    generated: list[Tokens] = [()] * count
+    unfinished = list(range(count))
+    for _ in range(max_tokens):
+        logits = next_logits({number: generated[number] for number in unfinished})
+        for number, token in zip(unfinished, _likeliest(logits), strict=True):
+            generated[number] += (token,)
+        unfinished = [number for number in unfinished if generated[number][-1] not in ends]
+        if not unfinished:
+            break
+    return generated
+
+
+def _likeliest(chunks: LogitChunks) -> list[int]:
+    """The token with the largest logit in each row; the lowest id among equals."""
+    chunk_maxima = []
+    chunk_tokens = []
+    for first_token, logits in chunks:
+        maximum, index = logits.max(dim=1)
+        chunk_maxima.append(maximum)
+        chunk_tokens.append(first_token + index)
+    maxima = torch.stack(chunk_maxima)
+    if not maxima.isfinite().all():
         raise RunFailed("the model's logits are not finite; amend its dtype to bfloat16 or float32")
-    return list(torch.stack(tokens).gather(0, heights.argmax(dim=0)[None])[0].tolist())
+    best_chunk = maxima.argmax(dim=0, keepdim=True)
+    return torch.stack(chunk_tokens).gather(0, best_chunk)[0].tolist()
 
 
-class _Cached:
-    def __init__(self, engine: Engine, starts: list[Start], vectors: Tensor, most: int) -> None:
-        self.model: LanguageModel = engine.model
-        self.starts, self.vectors, self.live = starts, vectors, list(range(len(starts)))
-        tree = Tree([forced(engine, prompt, (), edits) for prompt, edits in starts])
-        device, self.windows = self.model.device, windows(self.model.config)
-        nodes = {row: node for (_, node), row in tree.reads.items()}
-        paths = [tree.path_to(nodes[rows[0]]) for rows in tree.rows]
-        self.filled = max(map(len, paths))
-        # Prompts are aligned at their ends, so every sequence writes to the same slot.
-        padded = [path[:1] * (self.filled - len(path)) + path + path[:1] * most for path in paths]
-        slots = torch.tensor(padded, device=device)
-        self.first = torch.tensor([self.filled - len(path) for path in paths], device=device)
-        self.cache: list[list[Tensor]] = []
+def _uncached_logits(
+    engine: Engine, starts: list[Start], vectors: Tensor, unfinished: _Unfinished
+) -> LogitChunks:
+    """The next token's logits for each unfinished sequence, from a whole forward pass."""
+    requests = []
+    for number, generated in unfinished.items():
+        prompt, edits = starts[number]
+        request = forced(engine, prompt, generated, edits)
+        requests.append(request._replace(reads=request.reads[-1:]))
+    reading = engine.read(requests, vectors)
+    return reading.logits([rows[0] for rows in reading.rows])
 
-        def keep(keys: Tensor, values: Tensor) -> None:
-            rows = reading.as_of(slots, keys.shape[2]).to(keys.device)
-            self.cache.append(
-                [side[0][:, rows].transpose(0, 1).contiguous() for side in (keys, values)]
-            )
 
-        reading = TreePass(self.model, tree, vectors, keep)
-        self.after_prompts = reading.run()[[rows[0] for rows in tree.rows]]
-        self.implementation, self.layer = reading.implementation, 0
+class _CachedDecoder:
+    """Extends sequences one token at a time, with a cache of their keys and values.
 
-    def states(self, tokens: list[list[int]], live: list[int]) -> Tensor:
-        """The last layer's states after one more token (none at first) of each live sequence."""
-        if not tokens[0]:
-            return self.after_prompts
-        if live != self.live:
-            places = {number: place for place, number in enumerate(self.live)}
-            kept = [places[number] for number in live]
-            self.live, self.first = live, self.first[kept]
-            for sides in self.cache:
-                sides[:] = [side[kept] for side in sides]
-        model, last, self.layer = self.model, Point(self.model.last), 0
-        positions, found = self.filled - self.first, []
-        edits: dict[Point, list[tuple[int, Edit]]] = {last: []}
-        for row, (number, position) in enumerate(zip(live, positions.tolist(), strict=True)):
-            for edit in self.starts[number][1]:
-                if edit.start <= position < edit.stop:
-                    edits.setdefault(edit.point, []).append((row, edit))
+    A block's cache is [sequences, heads, slots, d_head]. Prompts are padded on the left, so they
+    all end at the same slot, and each step fills the same slot of every sequence.
+    """
 
-        def visit(point: Point, states: Tensor) -> None:
-            for op in {edit.op for _, edit in edits[point]}:
-                rows, here = zip(*((r, e) for r, e in edits[point] if e.op == op), strict=True)
-                given, amounts = self.vectors[[e.vector for e in here]], [e.amount for e in here]
-                states[rows, 0] = edited(states[rows, 0], op, given, amounts, None)
-            if point == last:
-                found.append(states[:, 0].to(model.device))
+    def __init__(
+        self, model: LanguageModel, prompts: Sequence[Request], vectors: Tensor, max_tokens: int
+    ) -> None:
+        """Run the prompts and fill the cache. Each must read the final state of its last token."""
+        self._model = model
+        self._vectors = vectors
+        self._edits = [prompt.edits for prompt in prompts]
+        self._windows = sliding_windows(model.config)
+        self._implementation = model.config._attn_implementation
+        self._layer = 0  # The block that is running.
+        self._sequences = list(range(len(prompts)))  # The numbers of those in the cache.
 
-        with attending(model, self._attend), visiting(model, edits, visit, stop_after=model.last):
-            ids = torch.tensor(tokens, device=model.device)
-            model.stack(input_ids=ids, position_ids=positions[:, None], use_cache=False)
-        self.filled += 1
-        return found[0]
+        tree = PrefixTree(prompts)
+        last_rows = [rows[0] for rows in tree.rows]
+        node_of_row = {row: node for (_, node), row in tree.reads.items()}
+        paths = [tree.path_to(node_of_row[row]) for row in last_rows]
+        self._next_slot = max(map(len, paths))
+        padding = [self._next_slot - len(path) for path in paths]
+        self._first_slot = torch.tensor(padding, device=model.device)
+        # Any node will do for the padding, which is masked, and for the slots yet to be filled.
+        nodes = [[0] * n + path + [0] * max_tokens for n, path in zip(padding, paths, strict=True)]
+        node_in_slot = torch.tensor(nodes, device=model.device)
+        self._keys: list[Tensor] = []
+        self._values: list[Tensor] = []
+
+        def fill_cache(keys: Tensor, values: Tensor) -> None:
+            sources = tree_pass.joined_or_twin(node_in_slot, keys.shape[2]).to(keys.device)
+            self._keys.append(keys[0][:, sources].transpose(0, 1).contiguous())
+            self._values.append(values[0][:, sources].transpose(0, 1).contiguous())
+
+        tree_pass = TreePass(model, tree, vectors, fill_cache)
+        self._after_prompts = tree_pass.run()[last_rows]
+
+    def next_logits(self, unfinished: _Unfinished) -> LogitChunks:
+        """The next token's logits for each unfinished sequence. Call it once for each step."""
+        if not any(unfinished.values()):
+            return self._model.logit_chunks(self._after_prompts)
+        self._keep_only(list(unfinished))
+        states = self._step([generated[-1] for generated in unfinished.values()])
+        return self._model.logit_chunks(states)
+
+    def _keep_only(self, sequences: list[int]) -> None:
+        """Drop all other sequences from the cache."""
+        if sequences == self._sequences:
+            return
+        row_of = {number: row for row, number in enumerate(self._sequences)}
+        rows = [row_of[number] for number in sequences]
+        self._sequences = sequences
+        self._first_slot = self._first_slot[rows]
+        for layer in range(len(self._keys)):  # One at a time, so that the cache is not held twice.
+            self._keys[layer] = self._keys[layer][rows]
+            self._values[layer] = self._values[layer][rows]
+
+    def _step(self, tokens: list[int]) -> Tensor:
+        """Feed one token to each cached sequence; return the final states [sequences, d_model]."""
+        model = self._model
+        positions = self._next_slot - self._first_slot
+        applier = EditApplier(self._vectors)
+        for row, position in enumerate(positions.tolist()):
+            applier.schedule(self._edits[self._sequences[row]], position, sequence=row, column=0)
+        final_point = Point(model.last)
+        final_states = []
+
+        def edit_and_read(point: Point, states: Tensor) -> None:
+            applier.apply(point, states)
+            if point == final_point:
+                final_states.append(states[:, 0].to(model.device))
+
+        ids = torch.tensor(tokens, device=model.device)
+        self._layer = 0
+        with (
+            replacing_attention(model, self._attend),
+            visiting(model, [final_point, *applier.points], edit_and_read, stop_after=model.last),
+        ):
+            model.decoder(input_ids=ids[:, None], position_ids=positions[:, None], use_cache=False)
+        self._next_slot += 1
+        return final_states[0]
 
     def _attend(
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any
     ) -> Tensor:
-        window, (keys, values) = self.windows[self.layer], self.cache[self.layer]
-        keys[:, :, self.filled], values[:, :, self.filled] = key[:, :, 0], value[:, :, 0]
-        seen = slice(max(self.filled + 1 - window, 0) if window else 0, self.filled + 1)
-        padding = torch.arange(seen.start, seen.stop, device=key.device) < self.first[:, None].to(
-            key.device
-        )
-        mask = (padding.to(query.dtype) * torch.finfo(query.dtype).min)[:, None, None]
-        self.layer += 1
-        attention = frozen_attention(module, self.implementation)
-        return attention(module, query, keys[:, :, seen], values[:, :, seen], mask, **options)[0]
+        """Add the new token's key and value to this block's cache, and attend to the cache."""
+        keys = self._keys[self._layer]
+        values = self._values[self._layer]
+        window = self._windows[self._layer]
+        self._layer += 1
+        keys[:, :, self._next_slot] = key[:, :, 0]
+        values[:, :, self._next_slot] = value[:, :, 0]
+
+        stop = self._next_slot + 1
+        start = max(stop - window, 0) if window else 0
+        slots = torch.arange(start, stop, device=key.device)
+        is_token = slots >= self._first_slot[:, None].to(key.device)
+        mask = additive_mask(is_token, query.dtype)[:, None, None]
+        attention = attention_function(module, self._implementation)
+        seen = slice(start, stop)
+        output, _ = attention(module, query, keys[:, :, seen], values[:, :, seen], mask, **options)
+        return output

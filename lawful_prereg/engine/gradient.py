@@ -18,11 +18,15 @@ def unit_gradients(
     negative: list[int],
     lens: Tensor | None = None,
 ) -> Tensor:
-    """unit(∇g) at each state h, or that of h ↦ g(J h) for a lens J."""
+    """For each residual state [rows, d_model], the unit direction that most favours the `positive`
+    tokens over the `negative` ones: the gradient of the difference of their logits' logsumexp.
+
+    With a `lens` J [d_model, d_model], a state h is decoded as J h.
+    """
     with torch.enable_grad():
         states = states.float().clone().requires_grad_()
-        read = states if lens is None else states @ lens.T
-        scores = model.decode(read, positive).logsumexp(-1)
-        scores = scores - model.decode(read, negative).logsumexp(-1)
-        (gradient,) = torch.autograd.grad(scores.sum(), states)
+        transported = states if lens is None else states @ lens.T
+        positive_score = model.decode(transported, positive).logsumexp(-1)
+        negative_score = model.decode(transported, negative).logsumexp(-1)
+        (gradient,) = torch.autograd.grad((positive_score - negative_score).sum(), states)
     return normalize(gradient, dim=-1)

@@ -10,11 +10,15 @@ from lawful_prereg.errors import InvalidInput
 
 
 def tensor_name(layer: int) -> str:
+    """The name of a layer's matrix in a safetensors lens file."""
     return f"layer.{layer}"
 
 
 def read_published(path: Path) -> dict[str, Any]:
-    """It is unpickled by torch's weights-only loader, which runs no code."""
+    """Read and check a published `.pt` lens: `J` maps layers to matrices, fitted on `n_prompts`.
+
+    It is unpickled by torch's weights-only loader, which runs no code.
+    """
     try:
         content = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, ValueError):
@@ -22,8 +26,8 @@ def read_published(path: Path) -> dict[str, Any]:
     if not (
         isinstance(content, dict)
         and isinstance(content.get("n_prompts"), int)
-        and isinstance(matrices := content.get("J"), dict)
-        and all(isinstance(n, int) and torch.is_tensor(m) for n, m in matrices.items())
+        and isinstance(content.get("J"), dict)
+        and all(isinstance(n, int) and torch.is_tensor(m) for n, m in content["J"].items())
     ):
         raise InvalidInput(f"{path.name}: needs n_prompts, and J as a matrix for each layer")
     provenance = content.get("provenance")

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,9 @@ import transformers
 from accelerate.hooks import remove_hook_from_module
 from torch import Tensor, nn
 
-from lawful_prereg.engine.architecture import find_parts, logit_scale_and_cap
-from lawful_prereg.engine.linear import linear, speed_up
-from lawful_prereg.engine.request import Slabs
+from lawful_prereg.engine import cpu
+from lawful_prereg.engine.architecture import PROJECTIONS, find_parts, logit_scale_and_cap
+from lawful_prereg.engine.request import LogitChunks
 from lawful_prereg.engine.vocabulary import Vocabulary
 from lawful_prereg.errors import InvalidInput, show
 
@@ -21,30 +22,43 @@ AUTO = "auto"
 """The device that means: spread the blocks over all GPUs."""
 _LOGIT_GAP = 2e-3
 """The relative error that rounding can explain in float32, with TF32 products."""
-_OUTSIZE = 30
-"""Times the median coordinate."""
-_SLAB = {"cpu": 1 << 20}
+_OUTLIER = 30
+"""A coordinate is an outlier if it reaches this many times what the median coordinate does."""
+_CHUNK_LOGITS = {"cpu": 1 << 20}
 """Logits held at once: on a CPU, few enough to stay in its cache."""
 
 
-class _Enough(Exception):
+class _StopForward(Exception):
     """Ends a forward pass after the deepest layer that is read."""
 
 
 class LanguageModel:
+    """A transformers causal language model, and the parts of it that the engine drives."""
+
     vocabulary: Vocabulary
-    """Of a model that was loaded from a folder."""
+    """Only a model made by `load` has one."""
 
     def __init__(self, network: Any) -> None:
         self.network = network.eval().requires_grad_(False)
         self.config = network.config.get_text_config()
-        self.stack, self.blocks, norm, self.head = find_parts(network)
-        for block in self.blocks:
-            speed_up(block)
+        self.d_model = int(self.config.hidden_size)
+        parts = find_parts(network)
+        self.decoder = parts.decoder
+        self.blocks = parts.blocks
         self.last = len(self.blocks) - 1
+        """The number of the last block."""
+        self.projections = [
+            module
+            for block in self.blocks
+            for module in block.modules()
+            if isinstance(module, PROJECTIONS)
+        ]
+        self.head = parts.head
+        """The unembedding."""
         self.device = self.head.weight.device
         """Where states are read and decoded. Blocks may lie elsewhere."""
-        self.norm: nn.Module = remove_hook_from_module(copy.deepcopy(norm))
+        self.norm: nn.Module = remove_hook_from_module(copy.deepcopy(parts.norm))
+        """A float32 copy of the final norm."""
         self.norm.to(self.device, torch.float32)
         self._scale, self._cap = logit_scale_and_cap(self.config)
 
@@ -53,17 +67,18 @@ class LanguageModel:
         cls, folder: Path, dtype: str, attention: str, device: str, tokenizer: Path | None = None
     ) -> "LanguageModel":
         """The model in `folder`, with the tokenizer in `tokenizer` or else in that folder."""
-        transformers.logging.disable_progress_bar()
-        network, report = transformers.AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=getattr(torch, dtype),
-            attn_implementation=attention,
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-            device_map=device,
-        )
-        if missing := sorted(report["missing_keys"]):
+        with _no_progress_bars():
+            network, report = transformers.AutoModelForCausalLM.from_pretrained(
+                folder,
+                dtype=getattr(torch, dtype),
+                attn_implementation=attention,
+                use_safetensors=True,
+                trust_remote_code=False,
+                output_loading_info=True,
+                device_map=device,
+            )
+        missing = sorted(report["missing_keys"])
+        if missing:
             raise InvalidInput(f"the model's files lack the weights {show(missing, 200)}")
         if any(parameter.is_meta for parameter in network.parameters()):
             raise MemoryError  # Some weights were left on the disk, or in the host's memory.
@@ -72,12 +87,21 @@ class LanguageModel:
         model.vocabulary = Vocabulary(tokenizer or folder, len(model.head.weight))
         return model
 
-    @torch.no_grad()
     def require_own_logits(self) -> None:
         """Refuse a network whose logits are not our decoding of its last block's output.
 
         Every path decodes a lens's readout in the same way, so no later comparison would notice.
         """
+        cause = self._decoding_fault()
+        if cause:
+            raise InvalidInput(
+                f"the engine cannot drive this {self.config.model_type}: {cause}. Nothing was "
+                "measured; amend the study to another model, and please report this"
+            )
+
+    @torch.no_grad()
+    def _decoding_fault(self) -> str | None:
+        """How `logits` differs from the network's own on four arbitrary tokens, or None."""
         outputs: list[tuple[int, Tensor]] = []
 
         def keep(layer: int, states: Tensor) -> Tensor:
@@ -87,81 +111,94 @@ class LanguageModel:
         ids = len(self.head.weight) // 8 * torch.arange(1, 5, device=self.device)
         with self.after_blocks(keep):
             own = self.network(input_ids=ids[None], use_cache=False).logits[0].to(self.device)
-        shapes, cause = [(layer, states.shape) for layer, states in outputs], None
-        if shapes != [(n, (1, len(ids), self.config.hidden_size)) for n in range(self.last + 1)]:
-            cause = "its blocks do not each run once and give one state for each token"
-        elif (ours := self.logits(outputs[-1][1][0].to(self.device))).shape != own.shape:
-            cause = f"it gives {own.shape[-1]:,} logits, and its unembedding {ours.shape[-1]:,}"
-        else:
-            gap = float((ours - own).norm() / own.float().norm())
-            if gap > max(4 * torch.finfo(self.head.weight.dtype).eps, _LOGIT_GAP):
-                cause = f"its final norm and unembedding are {gap:.1%} off its own logits"
-        if cause:
-            raise InvalidInput(
-                f"the engine cannot drive this {self.config.model_type}: {cause}. Nothing was "
-                "measured; amend the study to another model, and please report this"
-            )
+        expected = [(layer, (1, len(ids), self.d_model)) for layer in range(len(self.blocks))]
+        if [(layer, states.shape) for layer, states in outputs] != expected:
+            return "its blocks do not each run once and give one state for each token"
+        _, final_states = outputs[-1]
+        ours = self.logits(final_states[0].to(self.device))
+        if ours.shape != own.shape:
+            return f"it gives {own.shape[-1]:,} logits, and its unembedding {ours.shape[-1]:,}"
+        gap = float((ours - own).norm() / own.float().norm())
+        if gap > max(4 * torch.finfo(self.head.weight.dtype).eps, _LOGIT_GAP):
+            return f"its final norm and unembedding are {gap:.1%} off its own logits"
+        return None
 
-    def blank_states(self, count: int) -> Tensor:
-        return self.head.weight.new_zeros(count, self.config.hidden_size)
+    def unembed(self, normed: Tensor, tokens: slice | list[int]) -> Tensor:
+        """Map normed states [..., d_model] to float32 [..., tokens], before any scale or cap."""
+        weight = self.head.weight[tokens].float()
+        bias = None if self.head.bias is None else self.head.bias[tokens].float()
+        return cpu.linear(normed.to(self.device, torch.float32), weight, bias)
 
-    def unembed(
-        self, normed: Tensor, tokens: slice | list[int], dtype: torch.dtype = torch.float32
-    ) -> Tensor:
-        """The linear map to some tokens' logits, in `dtype` whatever the model's own."""
-        bias = None if self.head.bias is None else self.head.bias[tokens].to(dtype)
-        return linear(normed.to(self.device, dtype), self.head.weight[tokens].to(dtype), bias)
-
-    def finish(self, logits: Tensor) -> Tensor:
-        """The scale and soft cap that the model puts on its logits."""
-        logits = logits if self._scale == 1 else logits * self._scale
-        return torch.tanh(logits / self._cap) * self._cap if self._cap else logits
+    def _scale_and_cap(self, logits: Tensor) -> Tensor:
+        """Apply the scale and soft cap that the network puts on its unembedding's output."""
+        if self._scale != 1:
+            logits = logits * self._scale
+        if self._cap:
+            logits = torch.tanh(logits / self._cap) * self._cap
+        return logits
 
     def decode(self, states: Tensor, tokens: list[int]) -> Tensor:
-        """Some tokens' logits for residual states. It is differentiable."""
-        return self.finish(self.unembed(self.norm(states.float()), tokens))
+        """The logits [..., tokens] of residual states [..., d_model]. It is differentiable."""
+        return self._scale_and_cap(self.unembed(self.norm(states.float()), tokens))
 
-    def spans(self, rows: int) -> list[slice]:
-        size = max(_SLAB.get(self.device.type, 1 << 26) // max(rows, 256) // 64, 4) * 64
+    def vocabulary_chunks(self, rows: int) -> list[slice]:
+        """Cut the token ids into slices whose logits, for so many states, can be held at once."""
+        budget = _CHUNK_LOGITS.get(self.device.type, 1 << 26)
+        size = budget // max(rows, 256)
+        size = max(size - size % 64, 256)
         return [slice(first, first + size) for first in range(0, len(self.head.weight), size)]
 
-    def slabs(self, states: Tensor) -> Slabs:
-        """All logits for residual states, in bounded memory. Outsize coordinates, such as GPT-2's,
-        are added last: within the sum they would round every term after them."""
-        normed = self.norm(states.float())
-        peaks = normed.abs().amax(dim=0)
-        outsize = (peaks > _OUTSIZE * peaks.median()).nonzero()[:, 0]
-        apart, rest = normed[:, outsize], normed.index_fill(1, outsize, 0)
-        for span in self.spans(len(states)):
-            logits = self.unembed(rest, span)
-            if len(outsize):
-                logits.addmm_(apart, self.head.weight[span, outsize].float().T)
-            yield span.start, self.finish(logits)
+    def logit_chunks(self, states: Tensor) -> LogitChunks:
+        """All logits of residual states [rows, d_model, and any padding], in bounded memory.
+
+        Outlier coordinates, such as GPT-2's, are added last: within the sum they would round
+        every term after them.
+        """
+        normed = self.norm(states[:, : self.d_model].float())
+        largest = normed.abs().amax(dim=0)
+        outliers = (largest > _OUTLIER * largest.median()).nonzero()[:, 0]
+        outlier_values = normed[:, outliers]
+        without_outliers = normed.index_fill(1, outliers, 0)
+        for tokens in self.vocabulary_chunks(len(states)):
+            logits = self.unembed(without_outliers, tokens)
+            if len(outliers):
+                logits.addmm_(outlier_values, self.head.weight[tokens, outliers].float().T)
+            yield tokens.start, self._scale_and_cap(logits)
 
     def logits(self, states: Tensor) -> Tensor:
-        """The same as one array."""
-        found = torch.empty(len(states), len(self.head.weight), device=self.device)
-        for first, slab in self.slabs(states):
-            found[:, first : first + slab.shape[1]] = slab
-        return found
+        """The float32 logits [rows, vocabulary] of residual states [rows, d_model]."""
+        logits = torch.empty(len(states), len(self.head.weight), device=self.device)
+        for first_token, chunk in self.logit_chunks(states):
+            logits[:, first_token : first_token + chunk.shape[1]] = chunk
+        return logits
 
     @contextmanager
     def after_blocks(
         self, change: Callable[[int, Tensor], Tensor], stop_after: int | None = None
-    ) -> Iterator[ExitStack]:
-        """Pass each block's output through `change(layer, states)`. More hooks may be put on the
-        stack that this yields."""
+    ) -> Iterator[None]:
+        """Within this context, each block's output is replaced by `change(layer, states)`.
 
-        def hook_for(layer: int) -> Callable[..., Any]:
-            def hook(_module: nn.Module, _inputs: Any, output: Any) -> Any:
-                states = change(layer, output if isinstance(output, Tensor) else output[0])
-                if layer == stop_after:
-                    raise _Enough
-                return states if isinstance(output, Tensor) else (states, *output[1:])
+        A forward pass ends after the block `stop_after`, and the rest of the `with` body is then
+        skipped.
+        """
 
-            return hook
+        def hook(layer: int, _module: nn.Module, _inputs: Any, output: Any) -> Any:
+            states = change(layer, output if isinstance(output, Tensor) else output[0])
+            if layer == stop_after:
+                raise _StopForward
+            return states if isinstance(output, Tensor) else (states, *output[1:])
 
-        with ExitStack() as hooks, suppress(_Enough):
+        with ExitStack() as hooks, suppress(_StopForward):
             for layer, block in enumerate(self.blocks):
-                hooks.enter_context(block.register_forward_hook(hook_for(layer)))
-            yield hooks
+                hooks.enter_context(block.register_forward_hook(partial(hook, layer)))
+            yield
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    """Hide transformers' progress bars, a setting of the whole process, and then put it back."""
+    with ExitStack() as undo:
+        if transformers.logging.is_progress_bar_enabled():
+            transformers.logging.disable_progress_bar()
+            undo.callback(transformers.logging.enable_progress_bar)
+        yield

@@ -1,49 +1,68 @@
-"""The plain path: one ordinary forward pass for each request."""
+"""The plain path: one forward pass of the model's own, untouched modules for each request."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from lawful_prereg.engine.batched import merged, one_batch
+from lawful_prereg.engine.batched import merge_requests, run_batch
 from lawful_prereg.engine.model import LanguageModel
-from lawful_prereg.engine.request import Point, Reading, Request, Slabs
+from lawful_prereg.engine.request import LogitChunks, Point, Reading, Request
+from lawful_prereg.engine.sites import blank_states
 
 
 def run_plain(model: LanguageModel, requests: Sequence[Request], vectors: Tensor) -> Reading:
-    passes, rows = merged(requests)
-    states: list[Tensor] = []
-    logits: dict[int, Tensor] = {}
+    """Compute the requests one at a time. The logits are those that the network itself returns."""
+    passes, rows = merge_requests(requests)
+    reads = [read for request in passes for read in request.reads]
+    states = blank_states(model, len(reads), {point for point, _ in reads})
+    logits_by_row: dict[int, Tensor] = {}
+    first_row = 0
     for request in passes:
-        read, output = _one_pass(model, request, vectors)
-        logits |= {len(states) + number: row for number, row in output.items()}
-        states += read
+        own_states = states[first_row : first_row + len(request.reads)]
+        final_positions = {
+            first_row + number: position
+            for number, (point, position) in enumerate(request.reads)
+            if point == Point(model.last)
+        }
+        if final_positions:
+            with _precise_logits_at(model, list(final_positions.values())):
+                logits = run_batch(model, [request], vectors, own_states, with_logits=True)
+            assert logits is not None
+            logits_by_row.update(zip(final_positions, logits[0], strict=True))
+        else:
+            run_batch(model, [request], vectors, own_states)
+        first_row += len(request.reads)
 
-    def slabs(wanted: list[int]) -> Slabs:
-        yield 0, torch.stack([logits[row] for row in wanted])
+    def logit_chunks(wanted: list[int]) -> LogitChunks:
+        yield 0, torch.stack([logits_by_row[row] for row in wanted])
 
-    return Reading(torch.stack(states), rows, slabs)
+    return Reading(states, rows, logit_chunks)
 
 
-def _one_pass(
-    model: LanguageModel, request: Request, vectors: Tensor
-) -> tuple[Tensor, dict[int, Tensor]]:
-    final = {i: at for i, (point, at) in enumerate(request.reads) if point == Point(model.last)}
+@contextmanager
+def _precise_logits_at(model: LanguageModel, positions: list[int]) -> Iterator[None]:
+    """Make the unembedding give logits at these positions alone, summed in a wider dtype.
 
-    def positions_read(_head: Any, inputs: tuple[Tensor]) -> Tensor:
-        return inputs[0][:, list(final.values())]
+    GPT-2's logits lie near −100, where a sum in float32 can be out by 1e-4. Whatever the network
+    does after its unembedding, such as a soft cap, it still does itself.
+    """
+    head = model.head
 
-    def more_exactly(_head: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-        """GPT-2's logits lie near −100, where a sum in float32 can be out by 1e-4."""
-        wide = output.dtype == torch.float32 and not output.is_mps
-        dtype = torch.float64 if wide else torch.float32
-        return torch.cat([model.unembed(inputs[0], s, dtype).float() for s in model.spans(1)], -1)
+    def select_positions(_head: Any, inputs: tuple[Tensor]) -> Tensor:
+        return inputs[0][:, positions]
 
-    def on_the_head(hooks: ExitStack) -> None:
-        hooks.enter_context(model.head.register_forward_pre_hook(positions_read))
-        hooks.enter_context(model.head.register_forward_hook(more_exactly))
+    def sum_again(_head: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        use_float64 = output.dtype == torch.float32 and not output.is_mps
+        dtype = torch.float64 if use_float64 else torch.float32
+        normed = inputs[0].to(model.device, dtype)
+        chunks = []
+        for tokens in model.vocabulary_chunks(rows=1):
+            bias = None if head.bias is None else head.bias[tokens].to(dtype)
+            chunks.append(nn.functional.linear(normed, head.weight[tokens].to(dtype), bias).float())
+        return torch.cat(chunks, dim=-1)
 
-    states, logits = one_batch(model, [request], vectors, on_the_head if final else None)
-    return states, {} if logits is None else dict(zip(final, logits[0], strict=True))
+    with head.register_forward_pre_hook(select_positions), head.register_forward_hook(sum_again):
+        yield

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lawful_prereg.engine.linear import PROJECTIONS
 from lawful_prereg.engine.model import LanguageModel
 
 EPSILON = {
@@ -32,22 +31,22 @@ def rounded_otherwise(model: LanguageModel, draw: int) -> Iterator[None]:
     """
     generator = torch.Generator().manual_seed(draw)
 
-    def nudging() -> Callable[[nn.Module, Any, Any], Any]:
-        shares: Tensor | None = None
+    def make_hook() -> Callable[[nn.Module, Any, Any], Any]:
+        """A forward hook for one projection, which draws its factors when it first runs."""
+        relative_change: Tensor | None = None
 
         def nudge(_module: nn.Module, _inputs: Any, output: Any) -> Any:
-            nonlocal shares
+            nonlocal relative_change
             if not isinstance(output, Tensor):  # Some routers of experts are projections.
                 return output
-            if shares is None:
+            if relative_change is None:
                 uniform = 2 * torch.rand(output.shape[-1], generator=generator) - 1
-                shares = uniform.to(output.device) * _NUDGE * torch.finfo(output.dtype).eps
-            return (output + output * shares).to(output.dtype)
+                relative_change = uniform.to(output.device) * _NUDGE * torch.finfo(output.dtype).eps
+            return (output + output * relative_change).to(output.dtype)
 
         return nudge
 
     with ExitStack() as hooks:
-        for module in (module for block in model.blocks for module in block.modules()):
-            if isinstance(module, PROJECTIONS):
-                hooks.enter_context(module.register_forward_hook(nudging(), prepend=True))
+        for projection in model.projections:
+            hooks.enter_context(projection.register_forward_hook(make_hook(), prepend=True))
         yield

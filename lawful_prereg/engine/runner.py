@@ -3,18 +3,19 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, assert_never
 
 import torch
 from torch import Tensor
 
+from lawful_prereg.engine import cpu
 from lawful_prereg.engine.batched import run_batched
+from lawful_prereg.engine.edits import without_donors
 from lawful_prereg.engine.model import AUTO, LanguageModel
 from lawful_prereg.engine.plain import run_plain
-from lawful_prereg.engine.request import Reading, Request, without_donors
+from lawful_prereg.engine.request import Reading, Request
 from lawful_prereg.engine.shared import run_shared
 from lawful_prereg.errors import InvalidInput, show
-from lawful_prereg.stats.arrays import keep_heap
 
 TOLERANCE = {"float32": 1e-3, "float16": 0.25, "bfloat16": 1.0}
 """The cap on how far two computations of one log probability may differ, whatever the noise."""
@@ -22,48 +23,63 @@ TOLERANCE = {"float32": 1e-3, "float16": 0.25, "bfloat16": 1.0}
 
 @dataclass(frozen=True)
 class Engine:
+    """A model, and the path that computes its requests."""
+
     model: LanguageModel
     path: Literal["plain", "shared", "batched", "equal_lengths"]
+    """`equal_lengths` is the batched path without padding."""
 
     @property
     def plain(self) -> "Engine":
+        """The same model on the plain path, against which the others are checked."""
         return replace(self, path="plain")
 
     def read(self, requests: Sequence[Request], vectors: Tensor | None = None) -> Reading:
-        vectors = self.model.blank_states(0).float().cpu() if vectors is None else vectors
-        keep_heap()
+        """Compute the requests. `vectors` [rows, width] are those that their edits name by row."""
+        model = self.model
+        if vectors is None:
+            vectors = torch.zeros(0, model.d_model)
         with torch.no_grad():
-            if self.path == "shared":
-                return run_shared(self.model, requests, vectors)
-            requests, vectors = without_donors(requests, vectors, self.read)
-            if self.path == "plain":
-                return run_plain(self.model, requests, vectors)
-            return run_batched(self.model, requests, vectors, pad=self.path == "batched")
+            match self.path:
+                case "plain":
+                    requests, vectors = without_donors(requests, vectors, self.read)
+                    return run_plain(model, requests, vectors)
+                case "batched" | "equal_lengths":
+                    requests, vectors = without_donors(requests, vectors, self.read)
+                    with cpu.tuned(model.projections):
+                        return run_batched(model, requests, vectors, pad=self.path == "batched")
+                case "shared":
+                    with cpu.tuned(model.projections):
+                        return run_shared(model, requests, vectors)
+                case _:
+                    assert_never(self.path)
 
 
 def choose_device(name: str | None) -> str:
-    """The named device, or else the best that is present."""
-    present = {
+    """The named device, such as "cuda:1", or else the best that is present."""
+    if name == AUTO:
+        return name
+    counts = {
         "cuda": torch.cuda.device_count(),
         "mps": int(torch.backends.mps.is_available()),
         "cpu": 1,
     }
-    if name == AUTO:
-        return name
-    if name in (None, "cuda") and present["cuda"] and "LOCAL_RANK" in os.environ:
+    present = [kind for kind, count in counts.items() if count]
+    if name in (None, "cuda") and "cuda" in present and "LOCAL_RANK" in os.environ:
         name = f"cuda:{os.environ['LOCAL_RANK']}"  # One GPU for each rank of torchrun.
     if name is None:
-        return next(kind for kind, count in present.items() if count)
+        return present[0]
     kind, _, index = name.partition(":")
-    if not (index or "0").isdecimal() or int(index or 0) >= present.get(kind, 0):
-        here = [kind for kind, count in present.items() if count]
-        raise InvalidInput(f"there is no device {show(name)}; this machine has {show(here)}")
+    index = index or "0"
+    if not index.isdecimal() or int(index) >= counts.get(kind, 0):
+        raise InvalidInput(f"there is no device {show(name)}; this machine has {show(present)}")
     return name
 
 
 def describe_device(device: str) -> dict[str, str | int]:
-    """What, besides the libraries, decides the last bits of a result."""
-    device = choose_device(None) if device == AUTO else device
+    """The hardware and settings that, with the libraries, decide the last bits of a result."""
+    if device == AUTO:
+        device = choose_device(None)
     kind = torch.device(device).type
     name = torch.cuda.get_device_name(device) if kind == "cuda" else kind
     return {

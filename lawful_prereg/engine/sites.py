@@ -1,47 +1,132 @@
-"""Reaching the points of a network through hooks on its own modules."""
+"""The table of sites, and the hooks that reach them on the model's own modules."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, Literal, NamedTuple, assert_never
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
+from lawful_prereg.engine.architecture import weight_of
 from lawful_prereg.engine.model import LanguageModel
 from lawful_prereg.engine.request import Point
 from lawful_prereg.errors import InvalidInput
-
-_ATTENTION = ("self_attn", "attn", "attention")
-_PROJECTION = ("o_proj", "c_proj", "dense", "out_proj")
-_MLP = ("mlp", "feed_forward")
+from lawful_prereg.spec.sites import PER_HEAD_SITES, Site
 
 
-def site_module(block: nn.Module, site: str) -> nn.Module:
-    """The module whose output is the site or, for `input` and `head`, whose input is."""
+class SiteRow(NamedTuple):
+    """Where a site's states are found in a block."""
 
-    def child(parent: nn.Module, names: tuple[str, ...]) -> nn.Module:
-        if (found := next((getattr(parent, n) for n in names if hasattr(parent, n)), None)) is None:
-            raise InvalidInput(f"a {type(block).__name__} has no site {site}")
-        assert isinstance(found, nn.Module)
-        return found
+    module: Callable[[nn.Module], nn.Module | None]
+    """Finds the module in a block, or gives None if this architecture has none."""
+    side: Literal["input", "output"]
+    """Whether the states are that module's first argument or its result."""
+    width: Callable[[LanguageModel, nn.Module], int]
+    """The size of one state, given the model and that module. At a per-head site, of one head's."""
 
-    if site in ("input", "output"):
-        return block
-    if site == "head":
-        return child(child(block, _ATTENTION), _PROJECTION)
-    if hasattr(block, "post_feedforward_layernorm"):  # What is added to the stream is normed first.
-        return child(block, (f"post_{'feedforward' if site == 'mlp' else site}_layernorm",))
-    return child(block, _MLP if site == "mlp" else _ATTENTION)
+
+def site_row(site: Site) -> SiteRow:
+    """The table of sites. It is a `match`, so that mypy notices a name that has no row."""
+    match site:
+        case "input":
+            return SiteRow(_block, "input", _d_model)
+        case "output":
+            return SiteRow(_block, "output", _d_model)
+        case "attention":
+            return SiteRow(_attention_branch, "output", _d_model)
+        case "mlp":
+            return SiteRow(_mlp_branch, "output", _d_model)
+        case "head":
+            return SiteRow(_attention_projection, "input", _d_head)
+        case _:
+            assert_never(site)
+
+
+def _child(parent: nn.Module | None, *names: str) -> nn.Module | None:
+    """The first of these submodules that the parent has. Architectures name one part variously."""
+    return next((getattr(parent, name) for name in names if hasattr(parent, name)), None)
+
+
+def _block(block: nn.Module) -> nn.Module:
+    return block
+
+
+def _attention(block: nn.Module) -> nn.Module | None:
+    return _child(block, "self_attn", "attn", "attention")
+
+
+def _mlp(block: nn.Module) -> nn.Module | None:
+    return _child(block, "mlp", "feed_forward")
+
+
+def _norms_its_branches(block: nn.Module) -> bool:
+    """Whether attention and MLP outputs are normed before they are added, as in Gemma 2."""
+    return hasattr(block, "post_feedforward_layernorm")
+
+
+def _attention_branch(block: nn.Module) -> nn.Module | None:
+    """The module whose output is what attention adds to the residual stream."""
+    if _norms_its_branches(block):
+        return _child(block, "post_attention_layernorm")
+    return _attention(block)
+
+
+def _mlp_branch(block: nn.Module) -> nn.Module | None:
+    """The module whose output is what the MLP adds to the residual stream."""
+    if _norms_its_branches(block):
+        return _child(block, "post_feedforward_layernorm")
+    return _mlp(block)
+
+
+def _attention_projection(block: nn.Module) -> nn.Module | None:
+    """The output projection, whose input is all the heads' results side by side."""
+    return _child(_attention(block), "o_proj", "c_proj", "dense", "out_proj")
+
+
+def _d_model(model: LanguageModel, _module: nn.Module) -> int:
+    return model.d_model
+
+
+def _d_head(model: LanguageModel, projection: nn.Module) -> int:
+    all_heads = weight_of(projection).numel() // model.d_model
+    return all_heads // int(model.config.num_attention_heads)
+
+
+def site_module(block: nn.Module, site: Site) -> nn.Module:
+    """The module of this block that holds the site. Refuses a block that has none."""
+    module = site_row(site).module(block)
+    if module is None:
+        raise InvalidInput(f"a {type(block).__name__} has no site {site}")
+    return module
 
 
 def width_at(model: LanguageModel, point: Point) -> int:
-    if point.head is None:
-        return int(model.config.hidden_size)
-    projection: Any = site_module(model.blocks[point.layer], "head")
-    return int(
-        projection.weight.numel() // model.config.hidden_size // model.config.num_attention_heads
-    )
+    """The size of one state at this point."""
+    module = site_module(model.blocks[point.layer], point.site)
+    return site_row(point.site).width(model, module)
+
+
+def blank_states(model: LanguageModel, count: int, points: Iterable[Point]) -> Tensor:
+    """Zeros [count, width], wide enough for the residual stream and for each of these points."""
+    width = max([model.d_model, *(width_at(model, point) for point in points)])
+    return model.head.weight.new_zeros(count, width)
+
+
+def inside_stage(layer: int) -> int:
+    """The stage of a block's input and of all inside it. Stages count half blocks, from 0."""
+    return 2 * layer
+
+
+def output_stage(layer: int) -> int:
+    """The stage of a block's output, which follows that of its inside."""
+    return 2 * layer + 1
+
+
+def stage_of(point: Point) -> int:
+    """How far into the forward pass a point lies. An edit cannot change an earlier stage."""
+    return output_stage(point.layer) if point.site == "output" else inside_stage(point.layer)
 
 
 @contextmanager
@@ -49,38 +134,53 @@ def visiting(
     model: LanguageModel,
     points: Iterable[Point],
     visit: Callable[[Point, Tensor], None],
-    grow: Callable[[int, Tensor], Tensor] = lambda _layer, states: states,
+    after_block: Callable[[int, Tensor], Tensor] = lambda _layer, states: states,
     stop_after: int | None = None,
-) -> Iterator[ExitStack]:
-    """Call `visit` with the states [batch, tokens, width] at each point, to read them or edit them
-    in place. `grow` may replace each block's output first."""
-    places: dict[tuple[int, str], list[Point]] = defaultdict(list)
-    for point in dict.fromkeys(points):
-        places[point.layer, point.site].append(point)
+) -> Iterator[None]:
+    """Within this context, a forward pass calls `visit(point, states)` as it reaches each point.
 
-    def at(layer: int, site: str, states: Tensor) -> Tensor:
-        for point in places.get((layer, site), ()):
+    `states` is a view [batch, tokens, width], which `visit` may read or edit in place.
+    `after_block(layer, states)` may replace each block's output before that is visited.
+    The pass ends after the block `stop_after`, and the rest of the `with` body is then skipped.
+    """
+    points_at: dict[tuple[int, Site], list[Point]] = defaultdict(list)
+    for point in dict.fromkeys(points):
+        if (point.head is not None) != (point.site in PER_HEAD_SITES):
+            raise ValueError(f"{point}: a head goes with a per-head site, and with no other")
+        points_at[point.layer, point.site].append(point)
+
+    def visit_site(layer: int, site: Site, states: Tensor) -> None:
+        for point in points_at.get((layer, site), ()):
             if point.head is None:
                 visit(point, states)
             else:
-                visit(point, states.chunk(model.config.num_attention_heads, dim=-1)[point.head])
+                heads = states.chunk(model.config.num_attention_heads, dim=-1)
+                visit(point, heads[point.head])
+
+    def visit_block_output(layer: int, states: Tensor) -> Tensor:
+        states = after_block(layer, states)
+        visit_site(layer, "output", states)
         return states
 
-    def before(layer: int, site: str, _module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        at(layer, site, inputs[0])
+    with ExitStack() as hooks:
+        for layer, site in points_at:
+            if site != "output":  # `visit_block_output` has that one.
+                on_states = partial(visit_site, layer, site)
+                hooks.enter_context(_hook(model.blocks[layer], site, on_states))
+        with model.after_blocks(visit_block_output, stop_after):
+            yield
 
-    def after(layer: int, site: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
-        at(layer, site, output if isinstance(output, Tensor) else output[0])
 
-    with model.after_blocks(
-        lambda n, states: at(n, "output", grow(n, states)), stop_after
-    ) as hooks:
-        for layer, site in places:
-            module = site_module(model.blocks[layer], site)
-            if site in ("input", "head"):
-                hook = functools.partial(before, layer, site)
-                hooks.enter_context(module.register_forward_pre_hook(hook))
-            elif site != "output":
-                hook = functools.partial(after, layer, site)
-                hooks.enter_context(module.register_forward_hook(hook))
-        yield hooks
+def _hook(block: nn.Module, site: Site, on_states: Callable[[Tensor], None]) -> RemovableHandle:
+    """Register a hook that calls `on_states` with the site's states in this block."""
+
+    def on_input(_module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        on_states(inputs[0])
+
+    def on_output(_module: nn.Module, _inputs: Any, output: Any) -> None:
+        on_states(output if isinstance(output, Tensor) else output[0])
+
+    module = site_module(block, site)
+    if site_row(site).side == "input":
+        return module.register_forward_pre_hook(on_input)
+    return module.register_forward_hook(on_output)

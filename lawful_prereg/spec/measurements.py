@@ -6,17 +6,19 @@ from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from lawful_prereg.spec.base import Labels, Name, Names, Scalar, Spec, Text, distinct, exactly_one
 from lawful_prereg.spec.circuit import LawMeasurement
+from lawful_prereg.spec.edits import Operation, SteeringEdit
 from lawful_prereg.spec.lenses import FitLens
 from lawful_prereg.spec.prompts import Answers
 from lawful_prereg.spec.rating import Rating
+from lawful_prereg.spec.sites import PER_HEAD_SITES, Site
 
 ColumnType = Literal["string", "number", "integer", "boolean"]
 Levels = Annotated[list[Scalar], Field(min_length=1), AfterValidator(distinct)]
-Site = Literal["output", "input", "attention", "mlp", "head"]
-"""A block's output or input, what its attention or MLP adds, or one head before the projection."""
 
 
 class Marker(Spec):
+    """A position that is found by a piece of the prompt's text."""
+
     marker: Text
     """The name of a marker of the prompts, or else the text itself."""
 
@@ -26,6 +28,8 @@ Positions = Position | Annotated[list[Position], Field(min_length=1), AfterValid
 
 
 class OnPrompts(Spec):
+    """A measurement that runs the model on the study's prompts, or on one cohort of them."""
+
     id: Name
     cohort: Name | None = None
 
@@ -53,22 +57,24 @@ class Steering(Spec):
     head: int | None = Field(default=None, ge=0)
     position: Literal["last", "all"] | int | Marker = "last"
     directions: Names
-    edit: Literal["add", "ablate"] = "add"
+    edit: SteeringEdit = "add"
     """`ablate` removes the dose (1 for all) times the state's component along the direction."""
     doses: Annotated[list[float], Field(min_length=1), AfterValidator(distinct)]
     dose_unit: Literal["percent_of_norm", "absolute"] | None = None
     """Required to add."""
 
     @property
-    def operation(self) -> Literal["add", "add_share", "ablate"]:
+    def operation(self) -> Operation:
         """The engine's name for the edit."""
         return "add_share" if self.dose_unit == "percent_of_norm" else self.edit
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if (self.dose_unit is None) != (self.edit == "ablate"):
+        has_unit = self.dose_unit is not None
+        if has_unit != (self.edit == "add"):
             raise ValueError('dose_unit ("percent_of_norm" or "absolute") goes with adding alone')
-        if (self.head is None) == (self.site == "head"):
+        has_head = self.head is not None
+        if has_head != (self.site in PER_HEAD_SITES):
             raise ValueError('give `head` exactly when the site is "head"')
         return self
 
@@ -89,6 +95,8 @@ class Generate(OnPrompts):
 
 
 class AtSites(Spec):
+    """Where states are read or patched: each layer, position and site, in every combination."""
+
     layers: Name
     position: Positions = "last"
     sites: Annotated[list[Site], Field(min_length=1), AfterValidator(distinct)] = ["output"]
@@ -184,7 +192,7 @@ class Python(Declared):
     def _has_rows(self) -> Self:
         if self.cohort and not self.prompts:
             raise ValueError('a cohort needs "prompts": true')
-        if not self.prompts or (self.keys and self.rows):
+        if not self.prompts or (self.keys and self.rows):  # With prompts, neither is needed.
             exactly_one(self, "keys", "rows")
         return self
 

@@ -15,7 +15,7 @@ from lawful_prereg.endpoints.analysis import loader
 from lawful_prereg.endpoints.influence import influential_rows
 from lawful_prereg.endpoints.noise import recorded_noise, within_noise
 from lawful_prereg.endpoints.replaced import Replacement, replacing
-from lawful_prereg.engine import linear, request, runner, shared
+from lawful_prereg.engine import cpu, edits, runner
 from lawful_prereg.measure import agreement
 from lawful_prereg.measure.language import generate, readout
 from lawful_prereg.report.caveats import noise_lines
@@ -109,15 +109,20 @@ def noise_of(workspace):
     return recorded_noise(history, history.lock, "steering")["margin"]
 
 
-def scale_edits(patch, factor, modules):
-    honest = request.edited
+def scale_edits(patch, factor, path):
+    """On one path, `run_shared` or `run_plain`, make each edit `factor` times as large."""
+    honest, run = edits.edited, getattr(runner, path)
 
     def edited(states, *arguments):
         change = honest(states.float(), *arguments) - states
         return (states + factor * change).to(states.dtype)
 
-    for module in modules:
-        patch.setattr(module, "edited", edited)
+    def run_wrongly(*arguments):
+        with pytest.MonkeyPatch.context() as inner:
+            inner.setattr(edits, "edited", edited)
+            return run(*arguments)
+
+    patch.setattr(runner, path, run_wrongly)
 
 
 def go_elsewhere(patch):
@@ -128,7 +133,7 @@ def go_elsewhere(patch):
         halves = zip(states.chunk(2, -1), weight.chunk(2, -1), strict=True)
         return sum(torch.nn.functional.linear(part, columns) for part, columns in halves)
 
-    patch.setattr(linear, "linear", in_halves)
+    patch.setattr(cpu, "linear", in_halves)
     patch.setattr(engine_runs, "load_engine", lambda *given: replace(load(*given), path="batched"))
     patch.setattr(runner, "describe_device", lambda _: here | {"device": "another"})
 
@@ -142,11 +147,11 @@ def test_a_wrong_edit_is_caught_before_the_seal_and_after(
     for factor in (0, 0.5, 2, -1):
         copy = Workspace(shutil.copytree(workspace.root, tmp_path / str(factor)))
         with pytest.MonkeyPatch.context() as patch:
-            scale_edits(patch, factor, [shared])
+            scale_edits(patch, factor, "run_shared")
             with pytest.raises(RunFailed, match="Rounding does not explain"):
                 copy.run("s")
             assert not list(copy.root.rglob("*.parquet"))
-            patch.setattr(request, "edited", shared.edited)
+            scale_edits(patch, factor, "run_plain")
             copy.run("s")
         with pytest.raises(Refused, match="from what the model gives"):
             copy.replay("s", seed=0, rows=None)

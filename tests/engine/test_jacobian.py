@@ -7,9 +7,8 @@ import tiny
 import torch
 import transformers
 
-from lawful_prereg.engine import jacobian, jacobian_parts
 from lawful_prereg.engine.architecture import choose_path
-from lawful_prereg.engine.jacobian import record_jacobians
+from lawful_prereg.engine.jacobian import estimator, record_jacobians, vjp
 from lawful_prereg.engine.model import LanguageModel
 from lawful_prereg.engine.runner import Engine, choose_device
 from lawful_prereg.errors import InvalidInput, RunFailed
@@ -21,7 +20,7 @@ SKIP = 7
 
 @pytest.fixture(autouse=True)
 def several_tiles(monkeypatch):
-    monkeypatch.setitem(jacobian_parts._TILE, torch.device(DEVICE).type, 2)
+    monkeypatch.setitem(vjp._TILE_QUERIES, torch.device(DEVICE).type, 2)
 
 
 def engine_for(network):
@@ -70,7 +69,7 @@ def test_both_paths_match_brute_force(name):
 
 
 @pytest.mark.parametrize("name", ["gemma4", "gpt2", "gpt_neox", "llama"])
-def test_eager_attention(name):
+def test_eager_attention_gives_the_same_jacobians(name):
     _, layers, target, expected = case(name)
     engine = engine_for(tiny.network(name, "eager"))
     assert_close(record_jacobians(engine, TOKENS, layers, target, SKIP), expected)
@@ -100,14 +99,14 @@ def test_a_lower_target_and_any_skip(skip):
         },
     ],
 )
-def test_other_forms_of_gemma4(changes):
+def test_other_forms_of_gemma4_match_brute_force(changes):
     torch.manual_seed(0)
     config = transformers.Gemma4TextConfig(**tiny.gemma4().to_dict() | changes)
     engine = engine_for(transformers.AutoModelForCausalLM.from_config(config))
     assert_close(record_jacobians(engine, TOKENS, [1], 5, SKIP), brute_force(engine, [1], 5, SKIP))
 
 
-def test_unusual_attention_scales():
+def test_unusual_attention_scales_match_brute_force():
     torch.manual_seed(0)
     config = tiny.CONFIGS["gpt2"]()
     config.scale_attn_by_inverse_layer_idx, config.scale_attn_weights = True, False
@@ -117,7 +116,7 @@ def test_unusual_attention_scales():
 
 @pytest.mark.parametrize("name", ["gemma4", "granite"])
 @pytest.mark.parametrize("rows", [[7], [31, 0, 7]])
-def test_some_rows(name, rows):
+def test_chosen_rows_are_those_of_the_whole_jacobian(name, rows):
     engine, layers, target, expected = case(name)
     for each in (engine, engine.plain):
         assert_close(record_jacobians(each, TOKENS, layers, target, SKIP, rows), expected[:, rows])
@@ -128,7 +127,7 @@ def test_some_rows(name, rows):
 def test_batches_and_sweeps_do_not_change_the_result(name, batch, held, monkeypatch):
     engine, layers, target, expected = case(name)
     row = (len(TOKENS) - 1 - SKIP) * engine.model.config.hidden_size
-    monkeypatch.setitem(jacobian._BATCH, engine.model.device.type, batch * row)
+    monkeypatch.setitem(estimator._BATCH_NUMBERS, engine.model.device.type, batch * row)
     monkeypatch.setattr(engine.model.network, "num_parameters", lambda: held * row)
     assert_close(record_jacobians(engine, TOKENS, layers, target, SKIP), expected)
 
@@ -141,7 +140,7 @@ def test_dropout_is_off_and_gradients_are_on():
         assert_close(record_jacobians(engine_for(network), TOKENS, layers, target, SKIP), expected)
 
 
-def test_bfloat16():
+def test_bfloat16_is_near_float32():
     _, layers, target, expected = case("llama")
     engine = engine_for(tiny.network("llama").bfloat16())
     assert_close(record_jacobians(engine, TOKENS, layers, target, SKIP), expected, 0.1)

@@ -83,9 +83,9 @@ def assert_matches_oracle(engine, asked, vectors, tolerance=1e-4, network=None):
 
 @pytest.mark.parametrize("name", tiny.CONFIGS)
 def test_fast_path_equals_one_pass_per_row(name, monkeypatch):
-    """Pitfalls 1 (learned positions), 10 (absolute positions), 11 (a window shorter than the
-    prompt) and 12 (edits below, at and above Gemma 4's sharing boundary)."""
-    monkeypatch.setitem(shared._TILE, torch.device(DEVICE).type, 7)
+    """The models include learned positions, windows shorter than the prompt, and Gemma 4, which
+    is edited below, at and above the first block that shares keys and values."""
+    monkeypatch.setitem(shared._TILE_QUERIES, torch.device(DEVICE).type, 7)
     engine = engine_for(tiny.network(name))
     assert is_causal(engine.model.network.config)
     assert engine.path == tiny.UNSHARED.get(name, "shared")
@@ -98,7 +98,7 @@ def test_fast_path_equals_one_pass_per_row(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "mistral", "gpt_neox", "gemma4"])
-def test_eager_attention_and_padded_batches(name):
+def test_eager_attention_and_padded_batches_match_hooks(name):
     engine = engine_for(tiny.network(name, "eager"))
     asked, vectors = questions([0, 2, 3]), unit_vectors(32)
     got = assert_matches_oracle(engine, asked, vectors)
@@ -109,7 +109,7 @@ def test_eager_attention_and_padded_batches(name):
 
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
-def test_real_models(name):
+def test_real_models_match_hooks_in_float64(name):
     network = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     texts = ["The kettle had been on the stove for an hour, so it was", "The kettle had been off"]

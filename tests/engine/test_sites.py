@@ -1,6 +1,7 @@
 """Every site and edit, on every path, and generation."""
 
 import itertools
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -13,11 +14,13 @@ from lawful_prereg.engine.generation import generate
 from lawful_prereg.engine.model import LanguageModel
 from lawful_prereg.engine.request import Donor, Edit, Point, Request
 from lawful_prereg.engine.runner import Engine, choose_device
+from lawful_prereg.engine.sites import width_at
+from lawful_prereg.spec.sites import PER_HEAD_SITES, Site
 
 pytestmark = pytest.mark.usefixtures("always_a_tree")
 PROMPT, OTHER, THIRD = (1, 9, 8, 7, 6, 5, 4), (1, 9, 8, 30, 31, 32, 33), (1, 40, 41, 42, 43)
 VECTORS = torch.randn(2, 32, generator=torch.Generator().manual_seed(0))
-SITES = [("input", None), ("attention", None), ("head", 3), ("mlp", None), ("output", None)]
+SITES = [(site, 3 if site in PER_HEAD_SITES else None) for site in get_args(Site)]
 
 
 def engine_for(name):
@@ -37,7 +40,7 @@ def edits_at(point):
 @pytest.mark.parametrize("name", tiny.CONFIGS)
 def test_fast_and_plain_paths_agree(name):
     engine = engine_for(name)
-    sites = SITES[::4] if engine.path == "batched" else SITES
+    sites = [("input", None), ("output", None)] if engine.path == "batched" else SITES
     layers = itertools.cycle([0, engine.model.last - 2, engine.model.last - 1])
     edits = [e._replace(point=Point(next(layers), *s)) for s in sites for e in edits_at(None)]
     asked = [Question(PROMPT, ((5, 6),), chosen) for chosen in (*zip(edits), tuple(edits[::3]))]
@@ -58,8 +61,35 @@ def test_a_block_adds_its_attention_and_mlp_to_its_input(name):
     torch.testing.assert_close(sum(parts), output)
 
 
+@pytest.mark.parametrize("name", ["llama", "gpt2", "gemma4"])
+@pytest.mark.parametrize(("site", "head"), SITES)
+def test_a_state_is_as_wide_as_its_site_says(name, site, head):
+    engine, point = engine_for(name), Point(1, site, head)
+    (state,) = engine.read([Request(PROMPT, (), ((point, 5),))]).states
+    assert state.count_nonzero() == width_at(engine.model, point)
+
+
+@pytest.mark.parametrize("path", ["plain", "batched", "shared"])
+def test_an_unknown_site_or_operation_never_runs_as_another(path):
+    engine, final = Engine(engine_for("llama").model, path), ((Point(3), 6),)
+    unknown = Point(1, "elsewhere")
+    for request in (
+        Request(PROMPT, (), ((unknown, 6),)),
+        Request(PROMPT, (Edit(unknown, 6, 7, "add", 0),), final),
+        Request(PROMPT, (Edit(Point(1), 6, 7, "elsewhere", 0),), final),
+    ):
+        with pytest.raises(AssertionError, match="elsewhere"):
+            engine.read([request], VECTORS)
+
+
+@pytest.mark.parametrize("point", [Point(1, "head"), Point(1, "mlp", 0)])
+def test_a_head_goes_with_a_per_head_site_alone(point):
+    with pytest.raises(ValueError, match="per-head site"):
+        engine_for("llama").read([Request(PROMPT, (), ((point, 6),))])
+
+
 def test_heads_are_query_heads():
-    """Pitfall 13: four query heads share two of keys and values, and each is patched by itself."""
+    """Four query heads share two of keys and values, and each is patched by itself."""
     engine = engine_for("llama")
     reads = tuple((Point(1, "head", head), 6) for head in range(4))
     edit = Edit(Point(1, "head", 2), 6, 7, "replace", Donor(OTHER, 0))
@@ -72,7 +102,7 @@ def test_heads_are_query_heads():
     assert engine.model.config._attn_implementation == "sdpa"
 
 
-def test_what_each_edit_does():
+def test_ablating_and_replacing_follow_their_formulas():
     engine, point = engine_for("llama"), Point(1)
     _, ablate, replace, matched = edits_at(point)
     asked = [(PROMPT, (), 6), (OTHER, (), 6), (THIRD, (), 4)]
@@ -85,7 +115,7 @@ def test_what_each_edit_does():
 
 
 @pytest.mark.parametrize("name", tiny.CONFIGS)
-def test_generation(name):
+def test_generation_matches_the_plain_path_and_transformers(name):
     engine, prompts = engine_for(name), [PROMPT, OTHER, THIRD]
     always = (Edit(Point(1), 0, 99, "ablate", 1), Edit(Point(2), 0, 99, "add_share", 0, 0.2))
     once = (Edit(Point(engine.model.last - 2), 4, 5, "add_share", 0, 0.5),)

@@ -1,0 +1,116 @@
+"""CPU tuning: only the fast paths have it, it can be done without, and it leaves no trace."""
+
+from types import SimpleNamespace
+
+import oracle
+import pytest
+import tiny
+import torch
+import transformers
+
+from lawful_prereg.engine import cpu
+from lawful_prereg.engine.answers import Question, answer
+from lawful_prereg.engine.generation import generate
+from lawful_prereg.engine.jacobian import record_jacobians
+from lawful_prereg.engine.model import LanguageModel
+from lawful_prereg.engine.request import Edit, Point
+from lawful_prereg.engine.runner import Engine
+
+pytestmark = pytest.mark.usefixtures("always_a_tree")
+PROMPT = tuple(range(3, 23))  # Long enough for oneDNN.
+VECTORS = torch.zeros(1, 32)
+
+
+@pytest.fixture(autouse=True)
+def private_calls_are_tried_anew():
+    probes = cpu._has_onednn, cpu._can_repack
+    for probe in probes:
+        probe.cache_clear()
+    yield
+    for probe in probes:
+        probe.cache_clear()
+
+
+def use_in_every_way(engine):
+    logp = answer(engine, [Question(PROMPT, ((5, 6),))]).logp[0, 0]
+    (generated,) = generate(engine, [(PROMPT, ())], VECTORS, 5, set())
+    record_jacobians(engine, PROMPT, [1], 2, 1, [0])
+    return logp, generated
+
+
+def process_state(network):
+    return {
+        "classes": [type(module) for module in network.modules()],
+        "attributes": [sorted(vars(module)) for module in network.modules()],
+        "hooks": [{*m._forward_hooks, *m._forward_pre_hooks} for m in network.modules()],
+        "weights": [(p.data_ptr(), p.stride(), p.sum().item()) for p in network.parameters()],
+        "attention": network.config._attn_implementation,
+        "threads": torch.get_num_threads(),
+        "onednn": torch.backends.mkldnn.enabled,
+        "precision": torch.get_float32_matmul_precision(),
+        "gradients": torch.is_grad_enabled(),
+        "random": torch.get_rng_state().tolist(),
+    }
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("path", ["plain", "batched", "shared"])
+def test_only_the_plain_path_runs_the_models_own_classes(name, path):
+    network, ran = tiny.network(name), set()
+    own_classes = {type(module) for module in network.modules()}
+    for module in network.modules():
+        module.register_forward_pre_hook(lambda module, _: ran.add(type(module)))
+    use_in_every_way(Engine(LanguageModel(network), path))
+    assert (ran <= own_classes) == (path == "plain")
+
+
+def test_the_plain_path_never_reaches_the_tuning(monkeypatch):
+    engine = Engine(LanguageModel(tiny.network("llama")), "plain")
+    for name in ("linear", "tuned"):
+        monkeypatch.setattr(cpu, name, lambda *_: pytest.fail("the plain path was tuned"))
+    use_in_every_way(engine)
+
+
+def with_other_arguments(*_):
+    raise RuntimeError("expected at most 3 arguments")
+
+
+@pytest.mark.parametrize("call", ["_linear_pointwise", "_reorder_linear_weight"])
+@pytest.mark.parametrize("changed", [None, with_other_arguments])
+def test_results_stay_right_when_a_private_call_is_missing_or_changed(monkeypatch, call, changed):
+    names = {"_linear_pointwise", "_reorder_linear_weight"} - {call}
+    calls = {name: getattr(torch.ops.mkldnn, name, None) for name in names}
+    if changed:
+        calls[call] = changed
+    monkeypatch.setattr(torch.ops, "mkldnn", SimpleNamespace(**calls))
+    network = tiny.network("llama")
+    logp, generated = use_in_every_way(Engine(LanguageModel(network), "shared"))
+    assert not cpu._can_repack()
+    assert logp == pytest.approx(oracle.answer_logp(network, PROMPT, (5, 6)), abs=1e-4)
+    assert generated == oracle.greedy(network, PROMPT, 5)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch lacks oneDNN")
+def test_this_torch_has_the_private_calls():
+    """Otherwise all is right but slower, which no other test would show."""
+    assert cpu._has_onednn()
+    assert cpu._can_repack()
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_the_model_and_the_process_are_left_as_they_were_even_after_an_error(name):
+    network = tiny.network(name)
+    before = process_state(network)
+    engine = Engine(LanguageModel(network), "shared")
+    use_in_every_way(engine)
+    assert process_state(network) == before
+    no_such_vector = Edit(Point(1), len(PROMPT), 99, "add", 7)
+    with pytest.raises(IndexError):
+        generate(engine, [(PROMPT, (no_such_vector,))], VECTORS, 5, set())
+    assert process_state(network) == before
+
+
+def test_loading_leaves_the_callers_progress_bars_on(model):
+    transformers.logging.enable_progress_bar()
+    LanguageModel.load(model, "float32", "sdpa", "cpu")
+    assert transformers.logging.is_progress_bar_enabled()

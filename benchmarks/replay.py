@@ -99,12 +99,12 @@ def freeze(root: Path, dtype: str, kind: str, seed: int, prompts: int, chunks: i
     protocol["manifests"] = {name: [f"manifests/{name}.json"] for name in manifests}
     (root / "protocols/s.json").write_text(json.dumps(protocol | {"measurements": [measurement]}))
 
-    def cut(prompts: list[Any], _: Any, each: int) -> list[int]:
+    def cut(prompts: list[Any], each: int, _costs: list[int]) -> list[int]:
         return [len(prompts) * each * (n + 1) // chunks for n in range(chunks)]
 
     with (
-        patch.object(steer, "cut_chunks", lambda prompts, each, costs: cut(prompts, costs, each)),
-        patch.object(patching, "_cut", cut),
+        patch.object(steer, "cut_chunks", cut),
+        patch.object(patching, "cut_pair_chunks", cut),
     ):
         workspace.freeze("s")
     return workspace

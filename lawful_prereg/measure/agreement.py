@@ -12,7 +12,7 @@ float32's, or above the dtype's cap.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -25,14 +25,18 @@ from lawful_prereg.stats.arrays import Floats, Ints, group_means
 from lawful_prereg.stats.stream import Stream
 from lawful_prereg.store.records import Arrays
 
-_GROUP_FACTOR, _ROW_FACTOR, _ARRAY_FACTOR = 3, 8, 4
-"""The most that gaps may be, in multiples of the noise."""
+_GROUP_FACTOR = 3
+_ROW_FACTOR = 8
+_ARRAY_FACTOR = 4
+"""The most that gaps may be, in multiples of the noise: for a large group, a row and an array."""
 _FLOOR = TOLERANCE["float32"]
 _ARRAY_CAP = 1.0
-"""Unrelated unit vectors are 1.41 apart."""
+"""The largest tolerance for an array. Unrelated unit vectors are 1.41 apart."""
 _NOISE_ROWS = 12
-_DRAWS, _CLOSER_DRAWS = 3, 12
-"""Roundings tried for a table's noise, and for that of rows which seem to differ."""
+"""The most rows on which noise is measured at once."""
+_DRAWS = 3
+_CLOSER_DRAWS = 12
+"""The other roundings that are tried: for a table's noise, and for what seems to differ."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class Mismatch:
     """Rows or an array that differ by more than the tolerance."""
 
     name: str
-    """Of the column or array."""
+    """The name of the column or the array."""
     gap: float
     tolerance: float
     could_be_noise: bool
@@ -54,6 +58,8 @@ class Mismatch:
 
 @dataclass(frozen=True)
 class Agreement:
+    """The outcome of comparing claimed rows with recomputed ones."""
+
     found: Arrays
     """The recomputed values."""
     difference: float
@@ -63,14 +69,16 @@ class Agreement:
     noise: dict[str, float]
     """For each number column, in its own units. In float32 it is the RMS difference found."""
     mismatch: Mismatch | None
+    """The first group of rows that was found to differ, if any does."""
 
 
 def compare_rows(
     job: BaseJob, engine: Engine, rows: Sequence[int], claimed: Arrays, *, plain: bool
 ) -> Agreement:
-    """Recompute `rows`, given in rising order, on the plain path or else on the engine's own.
+    """Compare the `claimed` values of `rows`, given in rising order, with recomputed ones.
 
-    Either way, a mismatch is one that the plain path confirms.
+    They are recomputed on the plain path if `plain`, and otherwise on the engine's own. Either way,
+    a mismatch is one that the plain path confirms.
     """
     return _Comparison(job, engine, rows, claimed).on(engine.plain if plain else engine)
 
@@ -78,170 +86,227 @@ def compare_rows(
 def compare_arrays(
     job: BaseJob, engine: Engine, read: ReadArrays, seed: int
 ) -> tuple[str, Mismatch] | None:
-    """The first stored file with an array that the plain path does not give, if there is one."""
+    """The name of a stored file with an array that the plain path does not give, and how it
+    differs. None if all agree.
+
+    An array whose gap is above the floor is a *suspect*. It is rebuilt with other roundings, and
+    is cleared as soon as the noise that these show explains its gap.
+    """
 
     def rebuilt(on: Engine) -> Iterator[tuple[str, Arrays, Arrays]]:
         return job.rebuilt_arrays(on, read, Stream(seed, "replay arrays"))
 
-    suspects: dict[tuple[str, str], tuple[float, NDArray[Any]]] = {}
+    suspects: dict[tuple[str, str], _Suspect] = {}
     for file, claimed, found in rebuilt(engine.plain):
         for name in sorted(claimed.keys() | found.keys()):
             if name not in claimed or name not in found or claimed[name].shape != found[name].shape:
                 return file, Mismatch(name, np.inf, _FLOOR, could_be_noise=False)
-            if (gap := float(relative_distance(claimed[name], found[name]))) > _FLOOR:
-                suspects[file, name] = gap, found[name]
+            gap = float(relative_distance(claimed[name], found[name]))
+            if gap > _FLOOR:
+                suspects[file, name] = _Suspect(gap, found[name])
 
-    squares: dict[tuple[str, str], list[float]] = {suspect: [] for suspect in suspects}
     for draw in range(_CLOSER_DRAWS):
         if not suspects:
-            return None
+            break
         with rounded_otherwise(engine.model, draw):
-            for file, _, other in rebuilt(job.fastest(engine)):
-                for name in (name for name in other if (file, name) in suspects):
-                    distance = relative_distance(other[name], suspects[file, name][1])
-                    squares[file, name].append(float(distance) ** 2)
-        limits = {key: _ARRAY_FACTOR * float(np.sqrt(np.mean(squares[key]))) for key in suspects}
-        suspects = {k: s for k, s in suspects.items() if s[0] > min(limits[k], _ARRAY_CAP)}
+            for file, _, arrays in rebuilt(job.fastest(engine)):
+                for name, array in arrays.items():
+                    if suspect := suspects.get((file, name)):
+                        suspect.noise_gaps.append(float(relative_distance(array, suspect.found)))
+        suspects = {key: s for key, s in suspects.items() if s.gap > min(s.limit, _ARRAY_CAP)}
     if not suspects:
         return None
-    file, name = max(suspects, key=lambda key: suspects[key][0] / max(limits[key], _FLOOR))
-    gap, limit = suspects[file, name][0], limits[file, name]
-    return file, Mismatch(name, gap, min(max(limit, _FLOOR), _ARRAY_CAP), gap <= limit)
+    file, name = max(suspects, key=lambda key: suspects[key].gap / max(suspects[key].limit, _FLOOR))
+    worst = suspects[file, name]
+    tolerance = min(max(worst.limit, _FLOOR), _ARRAY_CAP)
+    return file, Mismatch(name, worst.gap, tolerance, could_be_noise=worst.gap <= worst.limit)
+
+
+@dataclass
+class _Suspect:
+    """A stored array that is `gap` away from the one `found` on the plain path."""
+
+    gap: float
+    found: NDArray[Any]
+    noise_gaps: list[float] = field(default_factory=list)
+    """How far from `found` it came out with each other rounding."""
+
+    @property
+    def limit(self) -> float:
+        """The largest gap that rounding explains."""
+        return _ARRAY_FACTOR * _rms(self.noise_gaps)
 
 
 class _Comparison:
-    """Some rows and their claimed values. A *place* is an index into those rows."""
+    """Some rows of a table and their claimed values. An *index* counts within those rows."""
 
     def __init__(self, job: BaseJob, engine: Engine, rows: Sequence[int], claimed: Arrays) -> None:
-        self.job, self.engine, self.claimed = job, job.fastest(engine), claimed
+        self.job = job
+        self.engine = job.fastest(engine)
+        self.claimed = claimed
         self.rows = np.asarray(rows)
-        self.cap, self.least_noise = TOLERANCE[job.model.dtype], EPSILON[job.model.dtype] / 2
-        self.axis_places = np.unravel_index(self.rows, [len(axis) for axis in job.table.axes])
-        first = job.table.axes[0]
-        self.prompts = _codes(job.prompt_ids or range(len(first)))[self.axis_places[0]]
-        self.own_noise: dict[int, dict[str, float]] = {}
+        self.cap = TOLERANCE[job.model.dtype]
+        self.least_noise = EPSILON[job.model.dtype] / 2
+        self.axis_entries = np.unravel_index(self.rows, [len(axis) for axis in job.table.axes])
+        """For each axis, each row's entry on it."""
+        prompt_of_entry = _codes(job.prompt_ids or range(len(job.table.axes[0])))
+        self.prompts = prompt_of_entry[self.axis_entries[0]]
+        """Each row's prompt, as a number. In a table without prompts, its first-axis entry."""
+        self.row_noise: dict[int, dict[str, float]] = {}
+        """By index, the noise in each column of those rows that were looked at closely."""
         self.widest: dict[str, float] = {}
         """For each column, the largest tolerance that was applied."""
 
     def on(self, engine: Engine) -> Agreement:
-        everywhere = np.arange(len(self.rows))
-        found, gaps = self._recompute(self.job.fastest(engine), everywhere)
+        """Recompute all the rows on this engine, and judge their gaps against the noise."""
+        found, gaps = self._recompute(self.job.fastest(engine), np.arange(len(self.rows)))
         if self.cap > _FLOOR:
             shuffled = Stream("noise").uniform(len(self.rows)).argsort()
-            by_row, in_units = self._noise(np.sort(shuffled[:_NOISE_ROWS]), _DRAWS)
+            by_row, unscaled_noise = self._noise(np.sort(shuffled[:_NOISE_ROWS]), _DRAWS)
             noise = {name: _rms(by_row[name]) for name in gaps}
-        else:  # The floor decides, so the noise is not worth a pass of the model.
-            noise, in_units = dict.fromkeys(gaps, 0.0), self._differences([self.claimed], found)
+        else:  # In float32 the floor decides, so the noise is not worth a pass of the model.
+            noise = dict.fromkeys(gaps, 0.0)
+            unscaled_noise = self._rms_differences([self.claimed], found)
         mismatch = next(self._mismatches(gaps, noise), None)
         furthest = max(gaps, key=lambda name: gaps[name].max())
         tolerance = self.widest.get(furthest, self.cap)
-        return Agreement(found, float(gaps[furthest].max()), tolerance, in_units, mismatch)
+        return Agreement(found, float(gaps[furthest].max()), tolerance, unscaled_noise, mismatch)
 
     def _mismatches(self, gaps: Gaps, noise: dict[str, float]) -> Iterator[Mismatch]:
+        """The groups of rows whose RMS gap in a column is too large for that column's `noise`, and
+        stays so on a closer look. Single rows come first, and then ever larger groups."""
         for groups in self._groupings():
-            pairs = np.unique(groups * len(self.job.table.axes[0]) + self.prompts)
-            prompts = np.bincount(pairs // len(self.job.table.axes[0]))
-            factors = np.maximum(_GROUP_FACTOR, _ROW_FACTOR / np.sqrt(prompts))
+            factors = np.maximum(_GROUP_FACTOR, _ROW_FACTOR / np.sqrt(self._prompt_counts(groups)))
             for name, column in gaps.items():
                 rms = np.sqrt(group_means(column**2, groups))
-                limits = self._tolerance(factors * max(noise[name], self.least_noise))
+                limits = np.clip(factors * max(noise[name], self.least_noise), _FLOOR, self.cap)
                 self.widest[name] = max(self.widest.get(name, 0), float(limits.max()))
-                suspects = np.flatnonzero(rms > limits)
-                for group in suspects[np.argsort(-rms[suspects], kind="stable")]:
-                    places = np.flatnonzero(groups == group)
-                    if found := self._look_closer(name, column, places, factors[group], noise):
-                        yield found
+                for group in _largest_first(np.flatnonzero(rms > limits), rms):
+                    indices = np.flatnonzero(groups == group)
+                    mismatch = self._look_closer(name, column, indices, factors[group], noise[name])
+                    if mismatch:
+                        yield mismatch
+
+    def _prompt_counts(self, groups: Ints) -> Ints:
+        """The number of distinct prompts in each group, given each row's group."""
+        base = len(self.job.table.axes[0])
+        distinct_pairs = np.unique(groups * base + self.prompts)
+        return np.bincount(distinct_pairs // base)
 
     def _look_closer(
-        self, name: str, gaps: Floats, places: Ints, factor: float, noise: dict[str, float]
+        self, name: str, gaps: Floats, indices: Ints, factor: float, table_noise: float
     ) -> Mismatch | None:
-        """Judge a group by the noise of its own furthest rows, since a large edit can make a row
-        far noisier than its table; and then ask the plain path."""
-        places = places[np.argsort(-gaps[places], kind="stable")]
-        furthest, gap = np.sort(places[:_NOISE_ROWS]), _rms(gaps[places])
+        """Judge again the rows at `indices`, whose `gaps` in the column `name` seem too large.
+
+        A large edit can make a row far noisier than its table, so the group is allowed `factor`
+        times the noise of its own furthest rows. If it exceeds that too, the plain path decides.
+        """
+        indices = _largest_first(indices, gaps)
+        rows = tuple(self.rows[indices].tolist())
+        gap = _rms(gaps[indices])
         if np.isinf(gap):
-            return Mismatch(name, gap, self.cap, False, tuple(self.rows[places].tolist()))
-        self._measure_own_noise(furthest, gaps)
-        own = _rms([self.own_noise[place][name] for place in furthest.tolist()])
-        limit = factor * max(own, noise[name], self.least_noise)
-        tolerance = float(self._tolerance(limit))
+            return Mismatch(name, gap, self.cap, could_be_noise=False, rows=rows)
+        furthest = np.sort(indices[:_NOISE_ROWS])
+        self._measure_row_noise(furthest, gaps)
+        own_noise = _rms([self.row_noise[index][name] for index in furthest.tolist()])
+        limit = factor * max(own_noise, table_noise, self.least_noise)
+        tolerance = float(np.clip(limit, _FLOOR, self.cap))
         if gap > tolerance:
-            gap = min(gap, _rms(self._recompute(self.engine.plain, furthest)[1][name]))
+            _, plain_gaps = self._recompute(self.engine.plain, furthest)
+            gap = min(gap, _rms(plain_gaps[name]))
         if gap > tolerance:
-            return Mismatch(name, gap, tolerance, gap <= limit, tuple(self.rows[places].tolist()))
+            return Mismatch(name, gap, tolerance, could_be_noise=gap <= limit, rows=rows)
         self.widest[name] = max(self.widest[name], tolerance)
         return None
 
-    def _measure_own_noise(self, places: Ints, gaps: Floats) -> None:
-        """Of these rows and, in the same passes, of others that are about as far out."""
-        if wanted := [place for place in places.tolist() if place not in self.own_noise]:
-            far = np.flatnonzero(gaps > gaps[places].max() / 2)
-            others = [p for p in far[np.argsort(-gaps[far])].tolist() if p not in self.own_noise]
-            batch = sorted(list(dict.fromkeys(wanted + others))[:_NOISE_ROWS])
-            by_row = self._noise(np.array(batch), _CLOSER_DRAWS)[0]
-            for at, place in enumerate(batch):
-                self.own_noise[place] = {name: float(noise[at]) for name, noise in by_row.items()}
-
-    def _tolerance(self, limit: Any) -> Any:
-        return np.clip(limit, _FLOOR, self.cap)
+    def _measure_row_noise(self, indices: Ints, gaps: Floats) -> None:
+        """Put these rows' noise in `row_noise`. Any room left in the batch goes to other rows with
+        more than half their largest gap, which are likely to be asked for next."""
+        wanted = [index for index in indices.tolist() if index not in self.row_noise]
+        if not wanted:
+            return
+        far = np.flatnonzero(gaps > gaps[indices].max() / 2)
+        others = [i for i in far[np.argsort(-gaps[far])].tolist() if i not in self.row_noise]
+        batch = sorted(list(dict.fromkeys(wanted + others))[:_NOISE_ROWS])
+        by_row, _ = self._noise(np.array(batch), _CLOSER_DRAWS)
+        for in_batch, index in enumerate(batch):
+            self.row_noise[index] = {name: float(noise[in_batch]) for name, noise in by_row.items()}
 
     def _groupings(self) -> Iterator[Ints]:
-        """Ways to number the rows' groups, finest first."""
+        """Ways to group the rows, each as a group number for each row: every row alone; by
+        condition, which is the entry on all axes but the first; by each key; and all together."""
         axes = self.job.table.axes
         yield np.arange(len(self.rows))
         conditions = self.rows % (self.job.table.rows // len(axes[0]))
-        levels = [
-            _codes(values)[places]
-            for axis, places in zip(axes, self.axis_places, strict=True)
+        by_key = [
+            _codes(values)[entries]
+            for axis, entries in zip(axes, self.axis_entries, strict=True)
             for key, values in axis.keys.items()
             if key != "prompt"
         ]
-        for groups in (conditions, *levels, np.zeros_like(self.rows)):
+        for groups in (conditions, *by_key, np.zeros_like(self.rows)):
             yield np.unique(groups, return_inverse=True)[1]
 
-    def _claims_at(self, places: Ints) -> tuple[list[int], Arrays]:
-        return self.rows[places].tolist(), {n: cells[places] for n, cells in self.claimed.items()}
+    def _claims_at(self, indices: Ints) -> tuple[list[int], Arrays]:
+        """The table's numbers for the rows at these indices, and their claimed values."""
+        claimed = {name: column[indices] for name, column in self.claimed.items()}
+        return self.rows[indices].tolist(), claimed
 
-    def _recompute(self, engine: Engine, places: Ints) -> tuple[Arrays, Gaps]:
-        """Values and gaps, a chunk at a time."""
-        table, values, gaps = self.job.table, [], []
-        chunks = np.searchsorted(table.chunks, self.rows[places], side="right")
-        for part in np.split(places, np.flatnonzero(np.diff(chunks)) + 1):
-            rows, claimed = self._claims_at(part)
+    def _recompute(self, engine: Engine, indices: Ints) -> tuple[Arrays, Gaps]:
+        """The values that an engine gives for the rows at these indices, and the gaps of the claims
+        from them. Each of the table's chunks is computed apart. A NaN gap becomes infinite."""
+        table = self.job.table
+        chunk_of_row = np.searchsorted(table.chunks, self.rows[indices], side="right")
+        values = []
+        gaps = []
+        for in_chunk in np.split(indices, np.flatnonzero(np.diff(chunk_of_row)) + 1):
+            rows, claimed = self._claims_at(in_chunk)
             found = self.job.recomputed(engine, rows, claimed)
-            tokens = self.job.discrete_gaps(engine, rows, claimed, found)
-            gaps.append(self.job.gaps(rows, claimed, found) | {TOKENS: tokens})
+            token_gaps = self.job.discrete_gaps(engine, rows, claimed, found)
+            gaps.append(self.job.gaps(rows, claimed, found) | {TOKENS: token_gaps})
             values.append({name: found[name] for name in table.values if name in found})
-        finite_or_not = {n: np.where(np.isnan(g), np.inf, g) for n, g in _joined(gaps).items()}
-        return _joined(values), finite_or_not
+        without_nan = {name: np.where(np.isnan(g), np.inf, g) for name, g in _joined(gaps).items()}
+        return _joined(values), without_nan
 
-    def _noise(self, places: Ints, draws: int) -> tuple[Gaps, dict[str, float]]:
-        """Each row's noise in each column; and each column's, in its own units."""
-        rows, claimed = self._claims_at(places)
-        found, others = self.job.recomputed(self.engine, rows, claimed), []
+    def _noise(self, indices: Ints, draws: int) -> tuple[Gaps, dict[str, float]]:
+        """Recompute the rows at these indices with `draws` other roundings. Give each row's RMS gap
+        in each column, and each number column's RMS difference in its own units."""
+        rows, claimed = self._claims_at(indices)
+        found = self.job.recomputed(self.engine, rows, claimed)
+        others = []
         for draw in range(draws):
             with rounded_otherwise(self.engine.model, draw):
                 others.append(self.job.recomputed(self.engine, rows, claimed))
-        gaps = _joined([self.job.gaps(rows, other, found) for other in others])
-        squares = {n: np.nan_to_num(g, posinf=0).reshape(draws, -1) ** 2 for n, g in gaps.items()}
-        noise = {name: np.sqrt(column.mean(axis=0)) for name, column in squares.items()}
+        noise = {}
+        for name, gaps in _joined([self.job.gaps(rows, other, found) for other in others]).items():
+            by_draw = np.nan_to_num(gaps, posinf=0).reshape(draws, -1)
+            noise[name] = np.sqrt((by_draw**2).mean(axis=0))
         # Two tokens change places when their logits move towards each other.
         in_nats = [column for name, column in noise.items() if not name.endswith("_norm")]
         noise[TOKENS] = 2 * np.max(in_nats, axis=0)
-        return noise, self._differences(others, found)
+        return noise, self._rms_differences(others, found)
 
-    def _differences(self, others: list[Arrays], found: Arrays) -> dict[str, float]:
+    def _rms_differences(self, others: list[Arrays], found: Arrays) -> dict[str, float]:
+        """For each number column, the RMS difference of `others` from `found`, to three digits.
+        One that is not finite is left out."""
         columns = self.job.table.columns
         numbers = [n for n in sorted(found) if n in columns and columns[n].type == "number"]
         apart = {name: _rms([other[name] - found[name] for other in others]) for name in numbers}
         return {name: float(f"{rms:.3g}") for name, rms in apart.items() if np.isfinite(rms)}
 
 
+def _largest_first(indices: Ints, sizes: Floats) -> Ints:
+    """Indices into `sizes`, reordered from the largest size to the smallest."""
+    return indices[np.argsort(-sizes[indices], kind="stable")]
+
+
 def _joined(parts: list[Arrays]) -> Arrays:
+    """Concatenate the parts, column by column."""
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 def _codes(values: Sequence[Any]) -> Ints:
+    """A number for each value, counting the distinct ones in the order in which they appear."""
     numbers: dict[Any, int] = {}
     return np.array([numbers.setdefault(value, len(numbers)) for value in values])
 

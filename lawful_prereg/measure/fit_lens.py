@@ -6,7 +6,10 @@ its shards over its number of records. Each row keeps one seeded row of its reco
 """
 
 import json
+import math
 from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,23 +19,36 @@ from lawful_prereg.engine.jacobian import record_jacobians
 from lawful_prereg.engine.lens_files import tensor_name
 from lawful_prereg.engine.runner import Engine
 from lawful_prereg.errors import InvalidInput, Problems
-from lawful_prereg.measure.job import BaseJob, ReadArrays
+from lawful_prereg.measure.job import BaseJob, JobFields, ReadArrays
 from lawful_prereg.measure.lenses import DIRECT, RAW, lens_file
 from lawful_prereg.measure.planning import Planning, computed_table
 from lawful_prereg.spec.layers import LayerSet
 from lawful_prereg.spec.lenses import FitLens
-from lawful_prereg.spec.lock import Axis, Column, Table, pack, unpack
+from lawful_prereg.spec.lock import Axis, Column, Lock, Table, TokenIds, pack, unpack
 from lawful_prereg.stats.stream import Stream
 from lawful_prereg.store.records import Arrays
 
 
+class FitFields(JobFields):
+    """What a fit resolved."""
+
+    layers: list[int]
+    target: int
+    """The Jacobians are those of this layer's state, with respect to each of `layers`."""
+    corpus: dict[str, Any]
+    """Where the records came from, with its digests."""
+    tokens: list[TokenIds]
+    """Each row's record."""
+
+
 def plan(spec: FitLens, planning: Planning) -> Table:
-    problems, blocks, width = Problems(), planning.model["blocks"], planning.model["width"]
+    """The table of a `fit_lens`: one row for each fit and record."""
+    blocks = planning.model["blocks"]
+    d_model = planning.model["width"]
+    problems = Problems()
     with problems.at():
-        layers, (target,) = (
-            planning.layers(spec.layers),
-            LayerSet(layers=[spec.target]).resolve(blocks),
-        )
+        layers = planning.layers(spec.layers)
+        (target,) = LayerSet(layers=[spec.target]).resolve(blocks)
         if max(layers) >= target:
             raise InvalidInput(f"layers: {max(layers)} is not below the target layer, {target}")
         if spec.id in (RAW, DIRECT):
@@ -40,9 +56,11 @@ def plan(spec: FitLens, planning: Planning) -> Table:
     with problems.at("corpus"):
         fits, origin = planning.corpus_records(spec)
     problems.raise_any()
+
     records = [record for fit in fits for record in fit]
-    shard = min(spec.shard or -(-spec.records // 10), spec.records)
-    ends = [*range(shard, spec.records, shard), spec.records]
+    shard_size = spec.shard or math.ceil(spec.records / 10)
+    shard_ends = [*range(shard_size, spec.records, shard_size), spec.records]
+    tokens = [pack(list(record.ids)) for record in records]
     positions = sum(len(record.ids) - 1 - spec.skip for record in records)
     axis = Axis(
         keys={
@@ -54,76 +72,92 @@ def plan(spec: FitLens, planning: Planning) -> Table:
     table = computed_table(
         planning,
         [axis],
-        {"probe": Column(type="vector", width=width)},
+        {"probe": Column(type="vector", width=d_model)},
         use="fit",
-        chunks=[fit * spec.records + end for fit in range(len(fits)) for end in ends],
-        cost=positions * width * (target - min(layers)) // blocks,
+        chunks=[fit * spec.records + end for fit in range(len(fits)) for end in shard_ends],
+        cost=positions * d_model * (target - min(layers)) // blocks,
         texts=list(dict.fromkeys(record.text for record in records)),
         withheld=spec.withhold,
-        job={"layers": layers, "target": target, "corpus": origin}
-        | {"tokens": [pack(list(record.ids)) for record in records]},
+        job=FitFields(layers=layers, target=target, corpus=origin, tokens=tokens).to_json(),
     )
     planning.offer_lens(spec, table)
     return table
 
 
 class FitLensJob(BaseJob):
-    def _jacobians(self, engine: Engine, row: int, rows: list[int] | None) -> Tensor:
-        job = self.table.job
-        tokens = unpack(job["tokens"][row])
-        return record_jacobians(engine, tokens, job["layers"], job["target"], self.spec.skip, rows)
+    """Sums the records' Jacobians into shards, and the shards into a lens for each fit."""
 
-    def _probe(self, row: int) -> int:
-        return int(Stream(self.lock.protocol.seed, "probe", row).uniform(1)[0] * self.model.width)
+    def __init__(self, lock: Lock, measurement: str, root: Path) -> None:
+        super().__init__(lock, measurement, root)
+        self._spec = self.spec_as(FitLens)
+        self._fields = FitFields.of(self.table)
+
+    def _jacobians(self, engine: Engine, row: int, outputs: list[int] | None) -> Tensor:
+        """The Jacobians of one table row's record, as [layers, outputs, d_model]. `outputs` are
+        the rows of each matrix that are wanted, and None means all."""
+        fields = self._fields
+        tokens = unpack(fields.tokens[row])
+        return record_jacobians(
+            engine, tokens, fields.layers, fields.target, self._spec.skip, outputs
+        )
+
+    def _probed_output(self, row: int) -> int:
+        """Which row of the lowest layer's Jacobian this table row keeps as its `probe`."""
+        draw = Stream(self.lock.protocol.seed, "probe", row).uniform(1)[0]
+        return int(draw * self.model.width)
+
+    def _by_layer(self, matrices: Tensor) -> Arrays:
+        """Split a tensor whose first dimension is the layers into the arrays of a lens file."""
+        pairs = zip(self._fields.layers, matrices, strict=True)
+        return {tensor_name(layer): matrix.contiguous().numpy() for layer, matrix in pairs}
 
     def values(self, engine: Engine, rows: Sequence[int]) -> Arrays:
-        probes = [self._jacobians(engine, row, [self._probe(row)])[0, 0] for row in rows]
+        """Each row's probe, computed without the rest of its Jacobian."""
+        probes = [self._jacobians(engine, row, [self._probed_output(row)])[0, 0] for row in rows]
         return {"probe": torch.stack(probes).numpy()}
 
     def chunk(self, engine: Engine, number: int) -> tuple[Arrays, dict[str, Arrays]]:
-        total, probes = torch.zeros(()), []
+        """The probes of a chunk's records, and its shard: the sum of their whole Jacobians."""
+        total = torch.zeros(())
+        probes = []
         for row in self.table.span(number):
             jacobians = self._jacobians(engine, row, None)
-            probes.append(jacobians[0, self._probe(row)].clone())
+            probes.append(jacobians[0, self._probed_output(row)].clone())
             total = jacobians.add_(total)
-        return {"probe": torch.stack(probes).numpy()}, {_shard(number): self._named(total)}
-
-    def _named(self, matrices: Tensor) -> Arrays:
-        pairs = zip(self.table.job["layers"], matrices, strict=True)
-        return {tensor_name(layer): matrix.contiguous().numpy() for layer, matrix in pairs}
+        return {"probe": torch.stack(probes).numpy()}, {_shard_file(number): self._by_layer(total)}
 
     def finish(self, read: ReadArrays) -> Iterator[tuple[str, Arrays]]:
-        each = len(self.table.chunks) // len(self.spec.seeds)
-        about = {"weights": self.model.weights, "records": self.spec.records}
-        for fit in range(len(self.spec.seeds)):
-            total: Arrays = {}
-            for chunk in range(fit * each, (fit + 1) * each):
-                for name, matrix in (read(_shard(chunk)) or {}).items():
-                    total[name] = total.get(name, 0) + matrix.astype(np.float64)
-            lens = {
-                name: (sum_ / self.spec.records).astype(np.float32) for name, sum_ in total.items()
-            }
-            yield (
-                lens_file(fit),
-                lens | {"about": np.frombuffer(json.dumps(about).encode(), np.uint8)},
-            )
+        """Each fit's lens file: the sum of its shards, divided by the number of records."""
+        records = self._spec.records
+        shards_per_fit = len(self.table.chunks) // len(self._spec.seeds)
+        about = json.dumps({"weights": self.model.weights, "records": records})
+        for fit in range(len(self._spec.seeds)):
+            sums: Arrays = {}
+            for chunk in range(fit * shards_per_fit, (fit + 1) * shards_per_fit):
+                shard = read(_shard_file(chunk)) or {}
+                for name, matrix in shard.items():
+                    sums[name] = sums.get(name, 0) + matrix.astype(np.float64)
+            lens = {name: (total / records).astype(np.float32) for name, total in sums.items()}
+            yield lens_file(fit), lens | {"about": np.frombuffer(about.encode(), np.uint8)}
 
     def fastest(self, engine: Engine) -> Engine:
-        """A single row of a Jacobian has no work to share."""
+        """The plain path, since a single row of a Jacobian has no work to share."""
         return engine.plain
 
     def rebuilt_arrays(
         self, engine: Engine, read: ReadArrays, stream: Stream
     ) -> Iterator[tuple[str, Arrays, Arrays]]:
-        """Two rows of one shard, as the reader picks; and that the shards give the lens."""
+        """Rebuild two random rows of the matrices of one random shard from the model, and each
+        lens from its stored shards."""
         draws = stream.uniform(3) * [len(self.table.chunks), self.model.width, self.model.width]
-        chunk, *rows = draws.astype(int).tolist()
-        total = torch.stack([self._jacobians(engine, row, rows) for row in self.table.span(chunk)])
-        stored = {name: matrix[rows] for name, matrix in (read(_shard(chunk)) or {}).items()}
-        yield _shard(chunk), stored, self._named(total.sum(dim=0))
+        chunk, *outputs = draws.astype(int).tolist()
+        jacobians = [self._jacobians(engine, row, outputs) for row in self.table.span(chunk)]
+        shard = read(_shard_file(chunk)) or {}
+        stored = {name: matrix[outputs] for name, matrix in shard.items()}
+        yield _shard_file(chunk), stored, self._by_layer(torch.stack(jacobians).sum(dim=0))
         for name, lens in self.finish(read):
             yield name, read(name) or {}, lens
 
 
-def _shard(chunk: int) -> str:
+def _shard_file(chunk: int) -> str:
     return f"shard-{chunk:06}"

@@ -1,49 +1,84 @@
-"""What the runner asks of a computed measurement."""
+"""What the runner asks of a measurement that a language model computes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict
 
 from lawful_prereg.engine.runner import Engine
 from lawful_prereg.measure.lenses import Lenses
-from lawful_prereg.spec.lock import Lock, unpack
+from lawful_prereg.spec.lock import Lock, Table
+from lawful_prereg.stats.arrays import Floats
 from lawful_prereg.stats.stream import Stream
 from lawful_prereg.store.records import FITTED, Arrays
 
+Kind = TypeVar("Kind")
 ReadArrays = Callable[[str], Arrays | None]
-Gaps = dict[str, NDArray[Any]]
+"""Gives the stored file of arrays that has a name, or None if there is none."""
+Gaps = dict[str, Floats]
 """For each column, each row's distance between two computations."""
+Scale = float | NDArray[Any]
+"""One number for all rows, or one for each."""
 TOKENS = "tokens or ranks"
 """The name of the gaps in all columns that are not numbers or vectors."""
+_HALF_PRECISION_VECTOR_WEIGHT = 5
+"""Multiplies a vector's gap. Half precision's tolerance, as a ratio, would pass almost any."""
+
+
+class JobFields(BaseModel):
+    """Some of the keys of `Table.job`, with their types. Other keys there are ignored."""
+
+    model_config = ConfigDict(frozen=True, extra="ignore")
+
+    @classmethod
+    def of(cls, table: Table) -> Self:
+        """Parse these keys from a table."""
+        return cls.model_validate(table.job)
+
+    def to_json(self) -> dict[str, Any]:
+        """These keys as `Table.job` holds them."""
+        return self.model_dump(mode="json")
 
 
 class BaseJob(ABC):
+    """Computes any rows of one frozen table, and says how far claimed rows are from them.
+
+    Rows are given by their numbers in the table. *Claimed* values are those being checked, which
+    were stored or came from a fast path. *Found* values are those recomputed to check them.
+    """
+
     def __init__(self, lock: Lock, measurement: str, root: Path) -> None:
-        self.lock, self.root, self.table = lock, root, lock.tables[measurement]
-        self.spec: Any = lock.measurement(measurement)
+        self.lock = lock
+        self.table = lock.tables[measurement]
+        self.spec = lock.measurement(measurement)
         self.model = lock.models[self.table.model or ""]
         self.lenses = Lenses(lock, root)
-        # Half precision's tolerance, taken as a ratio, would pass almost any vector.
-        self._sharpness = 1 if self.model.dtype == "float32" else 5
         self.prompt_ids: list[str] = self.table.axes[0].keys.get("prompt", [])
+        """The prompt of each entry of the table's first axis. A lens's fit has none."""
+
+    def spec_as(self, kind: type[Kind]) -> Kind:
+        """The measurement as the protocol states it, which must be of this class."""
+        if not isinstance(self.spec, kind):
+            raise TypeError(f"{type(self).__name__} cannot run a {self.spec.kind} measurement")
+        return self.spec
 
     def fit(self, engine: Engine) -> Arrays:
-        """Arrays that all rows need. They are stored once, and a resumed run reads them back."""
+        """Compute the arrays that all rows need. They are stored once, for resumed runs to read."""
         return {}
 
     def use(self, arrays: Arrays) -> None:  # noqa: B027
-        """Take what `fit` gave."""
+        """Take the arrays that `fit` gave. Call it before asking for any rows."""
 
     @abstractmethod
     def values(self, engine: Engine, rows: Sequence[int]) -> Arrays:
         """The value columns of these rows."""
 
     def chunk(self, engine: Engine, number: int) -> tuple[Arrays, dict[str, Arrays]]:
-        """A chunk's values, and any named files of arrays that go with it."""
+        """A chunk's values, and any files of arrays that are stored with it, by their names."""
         return self.values(engine, self.table.span(number)), {}
 
     def finish(self, read: ReadArrays) -> Iterator[tuple[str, Arrays]]:
@@ -53,7 +88,10 @@ class BaseJob(ABC):
     def rebuilt_arrays(
         self, engine: Engine, read: ReadArrays, stream: Stream
     ) -> Iterator[tuple[str, Arrays, Arrays]]:
-        """For each stored file of arrays: its name, what it holds and what `engine` gives."""
+        """For each stored file of arrays: its name, what it holds and what `engine` gives.
+
+        A job that cannot afford to rebuild them all draws a sample with `stream`.
+        """
         yield FITTED, read(FITTED) or {}, self.fit(engine)
 
     def fastest(self, engine: Engine) -> Engine:
@@ -61,53 +99,53 @@ class BaseJob(ABC):
         return engine
 
     def recomputed(self, engine: Engine, rows: Sequence[int], claimed: Arrays) -> Arrays:
-        """The values with which those claimed for some rows are compared."""
+        """The values with which those claimed for these rows are compared."""
         return self.values(engine, rows)
 
     def gaps(self, rows: Sequence[int], claimed: Arrays, found: Arrays) -> Gaps:
-        """How far claimed numbers are from those found, in the units of a log probability. Norms
-        and vectors are compared as ratios."""
+        """How far the claimed values are from those found, in each number or vector column.
+
+        A difference of numbers is divided by the column's `scale`, and one of vectors by the norm,
+        so that one tolerance, which is that of a log probability, serves all columns.
+        """
+        vector_weight = 1 if self.model.dtype == "float32" else _HALF_PRECISION_VECTOR_WEIGHT
         gaps = {}
         for name in self.table.values:
-            if (kind := self.table.columns[name].type) == "number":
-                gaps[name] = np.abs(claimed[name] - found[name]) / self.size_of(name, found)
+            kind = self.table.columns[name].type
+            if kind == "number":
+                gaps[name] = np.abs(claimed[name] - found[name]) / self.scale(name, found)
             elif kind == "vector":
-                gaps[name] = self._sharpness * relative_distance(claimed[name], found[name], axis=1)
+                gaps[name] = vector_weight * relative_distance(claimed[name], found[name], axis=1)
         return gaps
 
-    def size_of(self, column: str, values: Arrays) -> Any:
-        """The magnitude against which a column's rounding errors are measured."""
+    def scale(self, column: str, found: Arrays) -> Scale:
+        """The magnitude by which differences in a number column are divided."""
         return 1
 
     def discrete_gaps(
         self, engine: Engine, rows: Sequence[int], claimed: Arrays, found: Arrays
-    ) -> NDArray[Any]:
-        """How much rounding it would take to explain the differences in tokens and ranks."""
+    ) -> Floats:
+        """For each row, how far the logits must move to give its claimed tokens and ranks."""
         return np.zeros(len(rows))
 
     def telling(self, rows: range) -> Sequence[int]:
-        """The rows most worth checking against the plain path."""
+        """Those of these rows that would best show a wrong engine, for the self-check to pick."""
         return rows
 
     def longest(self) -> range:
         """The rows of the longest prompt, which is the likeliest to outrun a sliding window."""
-        lengths = [self.model.prompts[name].ids.count(" ") for name in self.prompt_ids] or [0]
-        place, each = int(np.argmax(lengths)), self.table.rows // len(lengths)
-        return range(place * each, (place + 1) * each)
-
-    def tokens(self, prompt: str) -> tuple[int, ...]:
-        return unpack(self.model.prompts[prompt].ids)
-
-    def places(self, rows: Sequence[int]) -> list[tuple[int, ...]]:
-        """Each row's place on every axis."""
-        shape = [len(axis) for axis in self.table.axes]
-        return list(zip(*(at.tolist() for at in np.unravel_index(rows, shape)), strict=True))
+        if not self.prompt_ids:
+            return range(self.table.rows)
+        lengths = [self.model.prompts[name].ids.count(" ") for name in self.prompt_ids]
+        entry = int(np.argmax(lengths))
+        rows_each = self.table.rows // len(lengths)
+        return range(entry * rows_each, (entry + 1) * rows_each)
 
 
 def relative_distance(claimed: NDArray[Any], found: NDArray[Any], axis: int | None = None) -> Any:
-    """|claimed − found| / |found|, which is infinite where either is not finite."""
+    """|claimed − found| / |found|, over the whole arrays or along `axis`. It is infinite where
+    either is not finite."""
     found = found.astype(np.float64)
     size = np.maximum(np.linalg.norm(found, axis=axis), 1e-30)
-    return np.nan_to_num(
-        np.linalg.norm(claimed - found, axis=axis) / size, nan=np.inf, posinf=np.inf
-    )
+    distance = np.linalg.norm(claimed - found, axis=axis)
+    return np.nan_to_num(distance / size, nan=np.inf, posinf=np.inf)

@@ -1,7 +1,10 @@
-"""The lenses of a study: their levels in a table, and their matrices."""
+"""The lenses of a study: their levels in a table, and their matrices.
+
+A lens has a matrix J for each layer, which carries a state h to a later layer as J h. It may be
+fitted several times, and each fit is a *level* of the key `lens`, such as "name/0".
+"""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -16,40 +19,49 @@ from lawful_prereg.seal.layout import StudyPaths
 from lawful_prereg.spec.base import Labels
 from lawful_prereg.spec.lock import Axis, Lock
 
-RAW, DIRECT = "raw", "direct"
+RAW = "raw"
+"""The level for a state as it is."""
+DIRECT = "direct"
+"""The level for a state that goes straight to the final norm, through no matrix."""
 
 
 def lens_file(fit: int) -> str:
+    """The name, without a suffix, of the file in which `fit_lens` stores one fit."""
     return f"lens-{fit}"
 
 
-def lens_axis(
-    planning: Planning, names: list[str], layers: list[int]
-) -> tuple[Axis, dict[str, Any]]:
-    """A level for each fit of each lens, and the fields of a table that reads through them."""
+def lens_axis(planning: Planning, names: list[str], layers: list[int]) -> tuple[Axis, list[str]]:
+    """An axis with a level for each fit of each named lens, and the sorted names of those lenses
+    that have matrices, which must cover these layers."""
     levels: dict[str, Labels] = {}
-    fitted = {name: planning.lens(name, layers) for name in names if name not in (RAW, DIRECT)}
     for name in names:
-        fits = [*range(fitted[name].fits)] if name in fitted else [None]
-        levels |= {name if f is None else f"{name}/{f}": {"name": name, "fit": f} for f in fits}
-    return labelled_axis("lens", levels), {"lenses": sorted(fitted)}
+        if name in (RAW, DIRECT):
+            levels[name] = {"name": name, "fit": None}
+        else:
+            for fit in range(planning.lens(name, layers).fits):
+                levels[f"{name}/{fit}"] = {"name": name, "fit": fit}
+    return labelled_axis("lens", levels), sorted(set(names) - {RAW, DIRECT})
 
 
 class Lenses:
+    """Loads the matrices of a lock's lenses when they are first needed, and keeps them."""
+
     def __init__(self, lock: Lock, root: Path) -> None:
-        self.lock, self.root = lock, root
+        self.lock = lock
+        self.root = root
         self._matrices: dict[tuple[str, int], Tensor] = {}
         self._published: dict[Path, dict[int, Tensor]] = {}
         self._paths: dict[str, Path] = {}
 
     def require_frozen(self) -> None:
-        """Check the files from the Hub, before any weights are loaded."""
+        """Refuse a lens file from the Hub that is not the frozen one, before any weights load."""
         for name, lens in self.lock.lenses.items():
-            for fit in range(lens.fits if lens.hub else 0):
-                self.path(f"{name}/{fit}")
+            if lens.hub:
+                for fit in range(lens.fits):
+                    self.path(f"{name}/{fit}")
 
     def matrix(self, level: str, layer: int, device: torch.device) -> Tensor | None:
-        """J in float32, for a level such as `name/0`. `raw` and `direct` have none."""
+        """A level's J at a layer, as float32 [d_model, d_model]. None for "raw" and "direct"."""
         if level in (RAW, DIRECT):
             return None
         if (level, layer) not in self._matrices:
@@ -65,14 +77,14 @@ class Lenses:
         return self._matrices[level, layer]
 
     def path(self, level: str) -> Path:
-        """The gate has checked the workspace's files; one from the Hub is checked here."""
+        """The file of a level such as "name/0". One from the Hub is checked against its digest
+        here; the gate has already checked those in the workspace."""
         if level not in self._paths:
             name, _, fit = level.partition("/")
             lens = self.lock.lenses[name]
             if lens.measurement:
-                folder = StudyPaths(self.root, self.lock.study).attempt(
-                    lens.measurement, self.lock.attempts[lens.measurement].number
-                )
+                attempt = self.lock.attempts[lens.measurement].number
+                folder = StudyPaths(self.root, self.lock.study).attempt(lens.measurement, attempt)
                 path = folder / f"{lens_file(int(fit))}.safetensors"
             elif lens.hub:
                 path = hub_file(lens.hub, lens.files[int(fit)], lens.commit)[0]

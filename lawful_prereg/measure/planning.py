@@ -1,5 +1,6 @@
 """What a measurement may ask of the planner, and helpers for describing its table."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,13 +16,17 @@ from lawful_prereg.spec.prompts import Answers, Item
 from lawful_prereg.spec.protocol import Use
 
 CHUNK_TOKENS = 2048
+"""The tokens that a chunk, the rows that are computed and stored together, may usually compute."""
 _REPEATS = ("layer", "layer.depth", "dose", "position", "lens", "lens.fit", "direction.fit", "fit")
+"""The columns whose levels measure one unit again, and so are never independent units."""
 AnswerIds = list[list[list[int]]]
 """The tokens of each positive answer, and of each negative one."""
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """A prompt of the manifests, tokenised for one model."""
+
     item: Item
     text: str
     """As the tokenizer gets it, after any chat template."""
@@ -32,7 +37,7 @@ class Prompt:
 
 
 class Record(NamedTuple):
-    """Of a corpus."""
+    """One text of a corpus, with its place in the file and its token ids."""
 
     number: int
     text: str
@@ -40,30 +45,42 @@ class Record(NamedTuple):
 
 
 class Planning(Protocol):
+    """What a measurement may ask while its table is planned. Bad input raises `InvalidInput`."""
+
     design: Design
     items: list[Item]
+    """Every prompt of the manifests."""
     tables: dict[str, Table]
-    """Of the measurements before this one."""
+    """The tables of the measurements before this one."""
     model: dict[str, Any]
     """Its `name` in the study, `blocks`, `width`, `heads`, `vocabulary`, `context` and `ends`."""
 
+    @property
+    def defaults(self) -> int:
+        """The version of the defaults by which the draft is resolved."""
+
     def cohort(self, name: str | None) -> tuple[list[Prompt], Use]:
-        """Its prompts in the order of their token ids, which puts common prefixes together."""
+        """A cohort's prompts and its use. They are sorted by their token ids, which puts common
+        prefixes together."""
 
     def pin(self, file: str) -> tuple[Path, str]:
-        """A file of the workspace, and its digest."""
+        """Put a workspace file's digest in the lock, and give its path and that digest."""
 
     def pin_code(self, file: str) -> dict[str, str]:
-        """The digests of a Python file and of the local files that it imports."""
+        """Pin a Python file and the local files that it imports, and give their digests."""
 
-    def pin_rows(self, study: str, measurement: str) -> str: ...
+    def pin_rows(self, study: str, measurement: str) -> str:
+        """Pin the sealed rows of an earlier study's measurement, and give their binding."""
 
-    def layers(self, name: str) -> list[int]: ...
+    def layers(self, name: str) -> list[int]:
+        """The layers of a named set, in rising order."""
 
-    def layer_axis(self, name: str) -> Axis: ...
+    def layer_axis(self, name: str) -> Axis:
+        """An axis of a named set's layers, each labelled with its depth in percent."""
 
     def heads(self, sites: Sequence[str], heads: list[int] | None) -> list[int]:
-        """The query heads meant, if `head` is among the sites, all of which the model must have."""
+        """Check that the model has these sites. If "head" is one, give the chosen query heads,
+        which by default are all; otherwise give none."""
 
     def answer_ids(
         self, measurement: str, prompts: list[Prompt], answers: list[Answers]
@@ -73,11 +90,14 @@ class Planning(Protocol):
     def spell(self, ids: Sequence[int]) -> str:
         """The text of some tokens."""
 
-    def positions(self, prompts: list[Prompt], position: Position) -> list[range]: ...
+    def positions(self, prompts: list[Prompt], position: Position) -> list[range]:
+        """The token positions that `position` means in each prompt."""
 
-    def pieces(self, ids: list[int]) -> list[str]: ...
+    def pieces(self, ids: list[int]) -> list[str]:
+        """The text of each token by itself."""
 
-    def term(self, term: str) -> list[int]: ...
+    def term(self, term: str) -> list[int]:
+        """The single tokens that spell a tracked term or one of its synonyms."""
 
     def directions(
         self, names: list[str], layers: list[int], site: str
@@ -85,10 +105,10 @@ class Planning(Protocol):
         """The named recipes and those that they build on, in order, each with what it resolved."""
 
     def lens(self, name: str, layers: list[int]) -> PinnedLens:
-        """It must have these layers."""
+        """A lens that is declared or was fitted before, which must have these layers."""
 
     def offer_lens(self, spec: FitLens, table: Table) -> None:
-        """Make a fit known to the measurements after it."""
+        """Make the lens that a measurement fits known to the measurements after it."""
 
     def corpus_records(self, spec: FitLens) -> tuple[list[list[Record]], dict[str, Any]]:
         """Each fit's records, and the corpus's digests."""
@@ -97,6 +117,10 @@ class Planning(Protocol):
 def computed_table(
     planning: Planning, axes: list[Axis], values: Mapping[str, ColumnType | Column], **fields: Any
 ) -> Table:
+    """A table that the planned model computes, with these axes and value columns.
+
+    `fields` are further fields of `Table`. Without `chunks`, it has none yet.
+    """
     planned = [name for axis in axes for name in (*axis.keys, *axis.labels)]
     design = planning.design if "prompt" in planned else Design()
     doses: dict[str, ColumnType] = {"dose": "number"} if "dose" in planned else {}
@@ -112,40 +136,43 @@ def computed_table(
 
 
 def prompt_axis(prompts: Sequence[Prompt], key: str = "prompt") -> Axis:
-    """The prompts, which may repeat, with their labels."""
-    labels = labelled_axis(key, dict(enumerate(prompt.item.labels for prompt in prompts))).labels
+    """An axis of the prompts' ids, which may repeat, with their labels as `key.label`."""
+    labels = _label_columns(key, [prompt.item.labels for prompt in prompts])
     return Axis(keys={key: [prompt.item.id for prompt in prompts]}, labels=labels)
 
 
 def labelled_axis(key: str, entries: Mapping[Any, Labels]) -> Axis:
-    """Levels of one key column, with their labels as `key.label`."""
-    names = sorted({name for labels in entries.values() for name in labels})
-    return Axis(
-        keys={key: list(entries)},
-        labels={f"{key}.{n}": [labels.get(n) for labels in entries.values()] for n in names},
-    )
+    """An axis of one key column. `entries` maps each level to its labels, which become columns
+    named `key.label`."""
+    return Axis(keys={key: list(entries)}, labels=_label_columns(key, list(entries.values())))
+
+
+def _label_columns(key: str, entries: Sequence[Labels]) -> dict[str, list[Any]]:
+    """A column `key.label` for each label that any entry has, with None where an entry lacks it."""
+    names = sorted({name for labels in entries for name in labels})
+    return {f"{key}.{name}": [labels.get(name) for labels in entries] for name in names}
 
 
 def describe_columns(
     axes: Sequence[Axis], declared: Mapping[str, ColumnType | Column]
 ) -> dict[str, Column]:
-    """Every column's type: as declared, or else as its planned values show."""
-    rows = 1
-    for axis in axes:
-        rows *= len(axis)
+    """Every column's type: as declared, or else as its values on the axes show. It refuses axes
+    whose product has too many rows."""
+    rows = math.prod(map(len, axes))
     if rows > MAX_ROWS:
         raise InvalidInput(f"it would have {rows:,} rows; the limit is {MAX_ROWS:,}")
     planned = {name: values for axis in axes for name, values in (axis.keys | axis.labels).items()}
-    found = {
+    inferred = {
         name: type_of(name, values) for name, values in planned.items() if name not in declared
     }
     return {
         name: kind if isinstance(kind, Column) else Column(type=kind)
-        for name, kind in (found | dict(declared)).items()
+        for name, kind in (inferred | dict(declared)).items()
     }
 
 
 def type_of(name: str, values: Sequence[Any]) -> ColumnType:
+    """The narrowest type that holds the values of the column `name`, apart from any None."""
     examples = {type(value): value for value in values if value is not None}
     kinds: list[tuple[set[type], ColumnType]] = [
         ({str}, "string"),
@@ -159,37 +186,53 @@ def type_of(name: str, values: Sequence[Any]) -> ColumnType:
     raise InvalidInput(f"{name} mixes types, as in {show(list(examples.values()))}; use one")
 
 
-def common(one: tuple[int, ...], other: tuple[int, ...]) -> int:
-    pairs = enumerate(zip(one, other, strict=False))
-    return next((i for i, (a, b) in pairs if a != b), min(len(one), len(other)))
+def common_prefix_length(one: tuple[int, ...], other: tuple[int, ...]) -> int:
+    """The number of leading tokens that two sequences share."""
+    for index, (mine, theirs) in enumerate(zip(one, other, strict=False)):
+        if mine != theirs:
+            return index
+    return min(len(one), len(other))
 
 
 def distinct_prefixes(prompts: Sequence[Prompt]) -> int:
+    """The tokens to compute for prompts in sorted order, when a shared prefix is computed once."""
     ids = [prompt.ids for prompt in prompts]
-    return sum(map(len, ids)) - sum(map(common, ids, ids[1:]))
+    shared = sum(map(common_prefix_length, ids, ids[1:]))
+    return sum(map(len, ids)) - shared
 
 
-def budget(length: int, cost: int) -> int:
-    """The tokens that a chunk may compute. More for a long prompt, which each chunk rereads."""
-    return max(CHUNK_TOKENS, min(8 * length, 8 * CHUNK_TOKENS), length + cost, length * 9 // 8)
+def chunk_budget(prompt_length: int, row_cost: int) -> int:
+    """The tokens that a chunk may compute, given its prompt's length and one row's own tokens.
+
+    Each chunk computes its prompt again, so a long prompt gets more than `CHUNK_TOKENS`. There is
+    always room for one row, and for rows that add an eighth to the prompt.
+    """
+    for_long_prompt = 8 * min(prompt_length, CHUNK_TOKENS)
+    return max(CHUNK_TOKENS, for_long_prompt, prompt_length + row_cost, prompt_length * 9 // 8)
 
 
 def cut_chunks(prompts: Sequence[Prompt], rows_each: int, row_costs: Sequence[int]) -> list[int]:
-    """Where chunks end, for a table in which each prompt has `rows_each` consecutive rows.
+    """The rows at which chunks end, where each prompt has `rows_each` consecutive rows.
 
-    A chunk's size is the tokens that it computes: its distinct prefixes, and each row's own.
-    A prompt's rows stay together unless they are too many for any chunk.
+    A chunk's size is the tokens that it computes: its distinct prefixes, and `row_costs[i]` for
+    each row of prompt i. A prompt's rows stay together unless they are too many for any chunk.
     """
-    ends, used, done = [], 0, 0
+    ends = []
+    used = 0
+    first_row = 0
     previous: tuple[int, ...] = ()
-    for prompt, cost in zip(prompts, row_costs, strict=True):
+    for prompt, row_cost in zip(prompts, row_costs, strict=True):
         length = len(prompt.ids)
-        room, shared = budget(length, cost), common(previous, prompt.ids)
-        if used and used + length - shared + rows_each * cost > room:
-            ends.append(done)
-            used = shared = 0
-        fit = rows_each if used else (room - length) // cost
-        ends += range(done + fit, done + rows_each, fit)
-        used += length - shared + ((rows_each - 1) % fit + 1) * cost
-        previous, done = prompt.ids, done + rows_each
-    return [*ends, done]
+        budget = chunk_budget(length, row_cost)
+        new_tokens = length - common_prefix_length(previous, prompt.ids)
+        if used and used + new_tokens + rows_each * row_cost > budget:
+            ends.append(first_row)
+            used = 0
+            new_tokens = length
+        rows_per_chunk = rows_each if used else (budget - length) // row_cost
+        ends += range(first_row + rows_per_chunk, first_row + rows_each, rows_per_chunk)
+        rows_in_last_chunk = (rows_each - 1) % rows_per_chunk + 1
+        used += new_tokens + rows_in_last_chunk * row_cost
+        previous = prompt.ids
+        first_row += rows_each
+    return [*ends, first_row]

@@ -1,0 +1,1 @@
+"""The sources of edits. Each says which edits a row of a table makes."""

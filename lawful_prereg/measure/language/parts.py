@@ -1,0 +1,52 @@
+"""Putting a table together, at freeze, from what its prompts, its edits and its read each add."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from lawful_prereg.measure.job import JobFields
+from lawful_prereg.measure.planning import Planning, computed_table
+from lawful_prereg.spec.lock import Axis, Column, Table
+from lawful_prereg.spec.measurements import ColumnType
+from lawful_prereg.spec.protocol import Use
+
+
+@dataclass(frozen=True, kw_only=True)
+class TablePart:
+    """What one part of a plan adds to the `Table` fields of the same names."""
+
+    axes: Sequence[Axis] = ()
+    values: Mapping[str, ColumnType | Column] = field(default_factory=dict)
+    """The value columns, with their types."""
+    job: Sequence[JobFields] = ()
+    directions: Sequence[str] = ()
+    lenses: Sequence[str] = ()
+    answers: Sequence[str] = ()
+    notes: Sequence[str] = ()
+
+
+def join_parts(planning: Planning, use: Use, *parts: TablePart) -> Table:
+    """The table that these parts make, with their axes in order and no chunks yet.
+
+    It refuses a table of too many rows, so call it before cutting the rows into chunks.
+    """
+    job: dict[str, Any] = {}
+    for part in parts:
+        for fields in part.job:
+            job |= fields.to_json()
+    return computed_table(
+        planning,
+        [axis for part in parts for axis in part.axes],
+        {name: kind for part in parts for name, kind in part.values.items()},
+        use=use,
+        job=job,
+        directions=[name for part in parts for name in part.directions],
+        lenses=[name for part in parts for name in part.lenses],
+        answers=[text for part in parts for text in part.answers],
+        notes=[note for part in parts for note in part.notes],
+    )
+
+
+def with_work(table: Table, *, chunks: list[int], cost: int) -> Table:
+    """The table with the rows at which its chunks end, and its cost in tokens through the model."""
+    return table.model_copy(update={"chunks": chunks, "cost": cost})

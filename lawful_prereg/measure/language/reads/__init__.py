@@ -1,0 +1,1 @@
+"""The reads. Each computes the value columns of rows, under whatever edits they have."""

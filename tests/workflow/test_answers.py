@@ -52,7 +52,7 @@ def rows(workspace, measurement="scores"):
         "है|वह",
     ],
 )
-def test_glued(joined):
+def test_an_answer_that_runs_into_its_prompt_is_glued(joined):
     assert is_glued(*joined.split("|"))
 
 
@@ -71,11 +71,11 @@ def test_glued(joined):
         "|A",
     ],
 )
-def test_not_glued(joined):
+def test_a_join_that_needs_no_space_is_not_glued(joined):
     assert not is_glued(*joined.split("|"))
 
 
-def test_written_lists():
+def test_lists_written_as_text_are_told_from_prose():
     lists = [
         "[464, 3290]",
         " [7]",
@@ -117,7 +117,7 @@ def test_a_set_is_scored_as_the_chance_of_any_of_its_answers(workspace, model):
     assert rows(workspace)["margin"][0] == pytest.approx(np.logaddexp(hot, flame) - cold, abs=1e-4)
 
 
-def test_whole_sentences(workspace, model):
+def test_whole_sentences_are_scored_with_no_prompt(workspace, model):
     pairs = [("the cup felt hot.", "the cup felt ice."), ("a coin; a gear.", "a gear; a coin.")]
     table = "good,bad\n" + "\n".join(map(",".join, pairs))
     imported(workspace, model, table, positive="good", negative="bad")
@@ -138,7 +138,7 @@ def test_other_sentences_are_fresh_prompts(workspace, model, tmp_path):
     assert workspace.audit("b")["exit_code"] == 0
 
 
-def test_token_ids(workspace, model):
+def test_an_answer_given_as_ids_is_scored_as_those_tokens(workspace, model):
     """The positive answer spells " hot" letter by letter, as no text could."""
     letters, (cold,) = [token for letter in " hot" for token in ids(letter)], ids(" cold")
     table = f't,p,n\nthe cup felt,"{letters}",{cold}'
@@ -160,7 +160,7 @@ def test_token_ids_must_mean_the_same_for_every_model(workspace, model, tmp_path
         workspace.check("s")
 
 
-def test_one_answer_alone_on_a_clean_and_a_corrupted_prompt(workspace, model):
+def test_one_answer_alone_is_scored_on_clean_and_corrupted_prompts(workspace, model):
     """Patched after the last block, a prompt has its partner's log probability."""
     donors = [{"id": "other", "same": ["pair"], "opposite": ["side"]}]
     measurements = [
@@ -199,7 +199,7 @@ def test_one_answer_alone_on_a_clean_and_a_corrupted_prompt(workspace, model):
         ({"text": ""}, "text is empty"),
     ],
 )
-def test_answers_that_cannot_be_scored(workspace, model, item, said):
+def test_answers_that_cannot_be_scored_are_refused(workspace, model, item, said):
     items = [{"id": "p", "text": "the cup"}, {"id": "q", "text": "the coin"} | item]
     steering_study(workspace, model, prompts=items, measurements=[SCORE])
     with pytest.raises(InvalidInput, match=said):

@@ -47,7 +47,7 @@ def margin(network, ids, edits, positive=(" hot",)):
     return (logp[tokens[:-1]].logsumexp(0) - logp[tokens[-1]]).item()
 
 
-def test_patched_margins(workspace, tmp_path, monkeypatch):
+def test_patched_margins_match_hooks_written_by_hand(workspace, tmp_path, monkeypatch):
     monkeypatch.setattr(planning, "CHUNK_TOKENS", 8)
     patch = PATCH | {"position": ["last", 2, "all"]}
     steering_study(
@@ -88,12 +88,14 @@ def test_patched_margins(workspace, tmp_path, monkeypatch):
         ("a mean cannot be patched", {"position": "mean"}),
     ],
 )
-def test_a_patch_that_cannot_be_planned(workspace, model, message, fields):
+def test_a_patch_that_cannot_be_planned_is_refused_with_its_cause(
+    workspace, model, message, fields
+):
     steering_study(workspace, model, measurements=[PATCH | fields], prompts=PROMPTS)
     assert message in lawful(workspace, "check", "s").stderr
 
 
-def test_a_difference_of_means_taken_at_one_layer_and_ablated_at_all(workspace, model):
+def test_a_direction_from_one_layer_is_ablated_at_all_as_by_hand(workspace, model):
     mean = {"id": "d", "method": "difference_of_means", "cohort": "fit", "layer": "one"}
     mean |= {"high": {"feel": "fire"}, "low": {"feel": "ice"}, "position": -2, "normalize": False}
     random = {"id": "r", "method": "random", "norm_of": "d"}

@@ -128,7 +128,7 @@ def test_a_fit_is_the_mean_of_brute_force_jacobians_however_it_is_sharded(fitted
         assert (lens(fitted, name, 1)["layer.1"] - total / 3).norm() < 1e-4 * (total / 3).norm()
 
 
-def test_term_ranks(fitted, by_hand):
+def test_a_term_has_the_best_rank_of_its_spellings(fitted, by_hand):
     network, tokenizer, _, logits = by_hand
     rows = fitted.rows("s", "terms")
     assert len(rows) == 3 * 2 * 3
@@ -143,7 +143,7 @@ def test_term_ranks(fitted, by_hand):
     assert "fitted on 3 records, below the 1,000" in notes
 
 
-def test_top_words(fitted, by_hand):
+def test_top_words_match_a_sort_of_the_logits(fitted, by_hand):
     _, tokenizer, _, logits = by_hand
     texts = [tokenizer.decode([token]) for token in range(len(tokenizer))]
     words = [token for token, text in enumerate(texts) if text.removeprefix(" ").isalnum()]
@@ -155,7 +155,7 @@ def test_top_words(fitted, by_hand):
         assert row["position.token"] == texts[ids[row["position"]]]
 
 
-def test_sequence_scores(fitted, by_hand):
+def test_a_decoded_answer_adds_the_models_own_later_tokens(fitted, by_hand):
     network, tokenizer, _, logits = by_hand
     for row in fitted.rows("s", "margins").iter_rows(named=True):
         ids, found = logits(row)
@@ -169,7 +169,7 @@ def test_sequence_scores(fitted, by_hand):
 
 
 def test_the_direct_lens_at_the_last_layer_is_the_model(fitted, by_hand):
-    """Pitfalls 8 and 9: the norm and the soft cap are each applied once."""
+    """The norm and the soft cap are each applied once."""
     network, tokenizer, *_ = by_hand
     with torch.no_grad():
         top = (
@@ -183,7 +183,6 @@ def test_the_direct_lens_at_the_last_layer_is_the_model(fitted, by_hand):
 
 
 def test_equal_logits_have_equal_ranks():
-    """Pitfall 14."""
     logits = torch.randn(6, 200, generator=torch.Generator().manual_seed(0)).round(decimals=1)
     for count in (3, 30):
         tokens = top_tokens(logits, count, None)
@@ -194,7 +193,7 @@ def test_equal_logits_have_equal_ranks():
         )
 
 
-def test_captured_states(fitted, by_hand):
+def test_captured_states_match_hooks_written_by_hand(fitted, by_hand):
     network, _, state, _ = by_hand
     for row in fitted.rows("s", "states").iter_rows(named=True):
         found = state(row)[1]
@@ -202,7 +201,7 @@ def test_captured_states(fitted, by_hand):
         np.testing.assert_allclose(row["state"], found, atol=1e-4)
 
 
-def test_a_direction_through_each_fit(fitted, by_hand):
+def test_a_direction_through_a_lens_matches_autograd(fitted, by_hand):
     network, tokenizer, *_ = by_hand
     words, total = tokenizer.convert_tokens_to_ids(["Ġfire", "Ġflame", "Ġice", "Ġsnow"]), 0
     matrix = lens(fitted, "j", 1)["layer.3"]
@@ -281,7 +280,7 @@ def test_a_sidecar_may_count_the_vocabulary_without_its_padding(copied):
         assert lawful(copied, "check", "x").exit_code == code
 
 
-def test_a_lens_beside_a_neuronpedia_config(copied):
+def test_a_lens_is_described_by_its_neuronpedia_config(copied):
     copied.export_lens("s", "j", folder := copied.root / "hub")
     (folder / "seed0.pt.meta.json").unlink()
     draft(copied, "model", "x", [MEASUREMENTS[2]], lenses={"j": {"files": ["hub/seed0.pt"]}})
@@ -334,7 +333,7 @@ def test_a_fit_resumes(workspace, fitted):
     assert torch.equal(lens(workspace, "j", 0)["layer.1"], lens(fitted, "j", 0)["layer.1"])
 
 
-def test_refusals(workspace, fitted):
+def test_impossible_or_leaking_lens_studies_are_refused(workspace, fitted):
     model = fitted.root / "model"
     for message, measurements in {
         "only 6 records": [FIT | {"records": 7}],

@@ -14,7 +14,7 @@ from lawful_prereg import Workspace
 pytestmark = pytest.mark.hub
 
 
-def test_the_demo_and_its_analysis_with_no_model(tmp_path):
+def test_the_demo_runs_and_is_analysed_again_with_no_model(tmp_path):
     results = Workspace.demo(root := tmp_path / "demo")
     assert (results["verdict"], results["confirmatory"]) == ("pass", True)
     assert results["endpoints"]["moves-the-answer"]["estimate"] == pytest.approx(0.9514, abs=1e-4)
@@ -35,7 +35,7 @@ def test_the_demo_and_its_analysis_with_no_model(tmp_path):
     assert (root / "analysis/heat/results.json").read_bytes() == stored
 
 
-def test_the_grain_prompts_from_file_to_verdict(workspace, outside_data, monkeypatch):
+def test_the_grain_prompts_go_from_file_to_verdict(workspace, outside_data, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     import grain
 

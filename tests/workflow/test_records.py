@@ -41,7 +41,7 @@ def copy_of(built, state, folder):
 
 
 def assert_same_records(workspace, built):
-    """Pitfall 2: bit for bit."""
+    """The rows are those of the unbroken run, bit for bit."""
     for name in ("steering", "scores"):
         assert workspace.rows("s", name).equals(Workspace(built / "sealed").rows("s", name))
     workspace.analyze("s")
@@ -80,7 +80,7 @@ for moment in [*range(1, 9), *range(9, 100, 4)]:  # A part is three writes.
 """
 
 
-def test_kill_9_at_every_kind_of_write(built, tmp_path):
+def test_a_run_killed_at_any_kind_of_write_resumes_exactly(built, tmp_path):
     command = [sys.executable, "-c", KILLER, built / "frozen", tmp_path, torch.get_num_threads()]
     subprocess.run(list(map(str, command)), check=True)
     killed = list(tmp_path.iterdir())
@@ -93,7 +93,7 @@ def test_kill_9_at_every_kind_of_write(built, tmp_path):
 
 
 @pytest.mark.parametrize("moment", [1, 5, 8, 10, 13])
-def test_a_full_disk(built, tmp_path, monkeypatch, moment):
+def test_a_run_resumes_exactly_after_a_full_disk(built, tmp_path, monkeypatch, moment):
     workspace, calls = copy_of(built, "frozen", tmp_path), itertools.count(1)
 
     def full(descriptor):
@@ -157,7 +157,7 @@ def test_unsealed_records_cannot_be_read(built, tmp_path):
 
 
 def test_parts_never_serve_another_measurement(built, tmp_path):
-    """Pitfall 16: a changed model setting starts a new attempt, and old parts cannot enter it."""
+    """A changed model setting starts a new attempt, and old parts cannot enter it."""
     stop_after_one_chunk(workspace := copy_of(built, "frozen", tmp_path))
     edit_json(workspace.root / "protocols/s.json", lambda p: p["model"].update(dtype="bfloat16"))
     workspace.amend("s", "less memory", yes=True)

@@ -38,7 +38,9 @@ def stored_vectors(workspace, name="s"):
         ("hybrid", 1, "percent_of_norm"),
     ],
 )
-def test_rows(workspace, tmp_path, architecture, position, unit):
+def test_steered_rows_match_hooks_written_by_hand(
+    workspace, tmp_path, architecture, position, unit
+):
     folder = tiny.save(architecture, tmp_path / "model")
     save_file({"v": torch.arange(32.0)}, workspace.root / "v.safetensors")
     steering_study(
@@ -82,7 +84,7 @@ def test_rows(workspace, tmp_path, architecture, position, unit):
             "logp_positive": positive,
             "logp_negative": negative,
             "margin": positive - negative,
-            "answer_mass": np.exp(positive) + np.exp(negative),  # Pitfall 7.
+            "answer_mass": np.exp(positive) + np.exp(negative),
             "kl": (clean.exp() * (clean - moved)).sum().item(),
             "top_token": moved.argmax().item(),
             "state_norm": np.mean(norms),
@@ -95,12 +97,12 @@ def test_rows(workspace, tmp_path, architecture, position, unit):
             assert unedited == pytest.approx(wanted["margin"], abs=1e-4)
 
 
-def test_a_concept_gradient_against_finite_differences(workspace, tmp_path):
+def test_a_concept_gradient_matches_finite_differences(workspace, tmp_path):
     folder = tiny.save("gemma4", tmp_path / "model")
     steering_study(workspace, folder)
     finish(workspace, "s")
     network, tokenizer = tiny.network("gemma4"), transformers.AutoTokenizer.from_pretrained(folder)
-    words = tokenizer.convert_tokens_to_ids(["Ġfire", "Ġflame", "Ġice", "Ġsnow"])  # Pitfall 5.
+    words = tokenizer.convert_tokens_to_ids(["Ġfire", "Ġflame", "Ġice", "Ġsnow"])
 
     def contrast(state):
         """The model's own norm, head and cap, reached by replacing its last state."""

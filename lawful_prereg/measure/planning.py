@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from lawful_prereg.errors import InvalidInput, show
+from lawful_prereg.measure.resolved import ModelFacts, ResolvedRecipe
 from lawful_prereg.spec.base import MAX_ROWS, Labels
 from lawful_prereg.spec.directions import Direction
 from lawful_prereg.spec.lenses import FitLens
@@ -52,8 +53,7 @@ class Planning(Protocol):
     """Every prompt of the manifests."""
     tables: dict[str, Table]
     """The tables of the measurements before this one."""
-    model: dict[str, Any]
-    """Its `name` in the study, `blocks`, `width`, `heads`, `vocabulary`, `context` and `ends`."""
+    model: ModelFacts
 
     @property
     def defaults(self) -> int:
@@ -101,7 +101,7 @@ class Planning(Protocol):
 
     def directions(
         self, names: list[str], layers: list[int], site: str
-    ) -> list[tuple[Direction, Any]]:
+    ) -> list[tuple[Direction, ResolvedRecipe]]:
         """The named recipes and those that they build on, in order, each with what it resolved."""
 
     def lens(self, name: str, layers: list[int]) -> PinnedLens:

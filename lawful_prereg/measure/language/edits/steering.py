@@ -25,7 +25,7 @@ from lawful_prereg.store.records import Arrays
 
 
 class SteeringFields(JobFields):
-    """The edited layers, and what the recipe of each direction resolved, by the recipe's id."""
+    """The edited layers, and the `ResolvedRecipe` of each direction, by the recipe's id."""
 
     layers: list[int]
     directions: dict[str, Any]

@@ -35,7 +35,7 @@ def plan_text(max_tokens: int, planning: Planning, prompts: list[Prompt]) -> Tab
         raise InvalidInput(
             f"max_tokens: with the prompt {show(longest.item.id)} it passes the model's {context:,}"
         )
-    ends = planning.model["ends" if planning.defaults > 1 else "first_named_ends"]
+    ends = planning.model["ends"] if planning.defaults > 1 else planning.model["first_named_ends"]
     return TablePart(
         values={"text": "string", "tokens": "string", "length": "integer", "ended": "boolean"},
         job=[TextFields(ends=ends)],

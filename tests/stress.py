@@ -21,6 +21,7 @@ from lawful_prereg import LawfulError, RunFailed, Workspace
 from lawful_prereg.checks import false_passes, power
 from lawful_prereg.measure import planning
 from lawful_prereg.measure.language import steer  # noqa: F401
+from lawful_prereg.measure.tasks import language  # noqa: F401
 from lawful_prereg.plan import inspect_model, recipes  # noqa: F401
 from lawful_prereg.seal import writer
 from lawful_prereg.seal.canonical import digest_file

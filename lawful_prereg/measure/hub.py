@@ -9,6 +9,7 @@ from lawful_prereg.errors import InvalidInput, show
 
 @contextmanager
 def from_hub(repository: str, revision: str | None) -> Iterator[None]:
+    """Turn a failure to fetch from this repository into an `InvalidInput` that names its cause."""
     from huggingface_hub import errors
 
     try:
@@ -26,15 +27,17 @@ def from_hub(repository: str, revision: str | None) -> Iterator[None]:
         cause = "has no such file"
     except (errors.HfHubHTTPError, OSError) as error:
         cause = f"could not be downloaded: {str(error).splitlines()[0]}"
-    raise InvalidInput(f"{show(repository + (f'@{revision}' if revision else ''), 300)} {cause}")
+    wanted = f"{repository}@{revision}" if revision else repository
+    raise InvalidInput(f"{show(wanted, 300)} {cause}")
 
 
 def hub_file(
     repository: str, name: str, revision: str | None, kind: str = "model"
 ) -> tuple[Path, str]:
-    """The file in the cache, and its commit."""
+    """Download a file of a model or dataset repository. Return its cached path, and its commit."""
     from huggingface_hub import hf_hub_download
 
     with from_hub(repository, revision):
         path = Path(hf_hub_download(repository, name, revision=revision, repo_type=kind))
-    return path, path.parents[len(Path(name).parts) - 1].name
+    snapshot = path.parents[len(Path(name).parts) - 1]  # The cache has snapshots/COMMIT/NAME.
+    return path, snapshot.name

@@ -27,28 +27,30 @@ _PINNED = "<pinned> "
 
 def candidates(entry: str, module: str) -> list[str]:
     """The files of the workspace that a module's name could mean to the file `entry`."""
-    stems = [
-        base.joinpath(*module.split(".")) for base in (PurePosixPath(entry).parent, PurePosixPath())
-    ]
+    folders = (PurePosixPath(entry).parent, PurePosixPath())
+    stems = [folder.joinpath(*module.split(".")) for folder in folders]
     return [f"{stem}{ending}" for stem in stems for ending in ("/__init__.py", ".py")]
 
 
-class _Pinned(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+class _PinnedImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Imports the files that a lock pins. `entries` are the files given to `load`, the latest
+    first, and `served` the names of the modules that it has imported for them."""
+
     def __init__(self, lock: Lock, root: Path) -> None:
-        self.lock, self.root = lock, root
+        self.lock = lock
+        self.root = root
         self.entries: list[str] = []
         self.served: list[str] = []
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
+        """Claim a module if it is a pinned file or package. Refuse one that is in the workspace but
+        not pinned, and leave all others to Python."""
         if "." in name and name.partition(".")[0] not in self.served:
             return None
         for file in (file for entry in self.entries for file in candidates(entry, name)):
-            folder = file.removesuffix("__init__.py")
-            package = folder != file and any(
-                f.startswith(folder) and f.endswith(".py") for f in self.lock.files
-            )
+            package = file.endswith("__init__.py") and self._has_pinned_code(file)
             if package or file in self.lock.files:
                 self.served.append(name)
                 return importlib.machinery.ModuleSpec(name, self, origin=file, is_package=package)
@@ -58,16 +60,26 @@ class _Pinned(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                 )
         return None
 
+    def _has_pinned_code(self, init_file: str) -> bool:
+        """Whether any Python file is pinned in the folder of an `__init__.py`, or below it."""
+        folder = init_file.removesuffix("__init__.py")
+        return any(file.startswith(folder) and file.endswith(".py") for file in self.lock.files)
+
     def forget(self) -> None:
+        """Remove the modules that were served from `sys.modules`."""
         for name in self.served:
             sys.modules.pop(name, None)
 
     def exec_module(self, module: ModuleType) -> None:
-        if module.__spec__ and (file := module.__spec__.origin) in self.lock.files:
+        """Execute a module's pinned file. A package with no `__init__.py` stays empty."""
+        file = module.__spec__.origin if module.__spec__ else None
+        if file in self.lock.files:
             self.execute(file, module)
 
     def execute(self, file: str, module: ModuleType) -> None:
-        if (source := as_hashed(inside(self.root, file), self.lock.files[file])) is None:
+        """Execute a file in a module's namespace, if its bytes still have the pinned digest."""
+        source = as_hashed(inside(self.root, file), self.lock.files[file])
+        if source is None:
             raise Refused(f"{file}: the pinned file has changed")
         # `inspect` and nnsight read a function's source back, and must find these same bytes.
         lines = importlib.util.decode_source(source).splitlines(keepends=True)
@@ -76,15 +88,18 @@ class _Pinned(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 def load(lock: Lock, root: Path, file: str, name: str) -> Any:
-    """A function or class of a pinned file. Its imports work within `running_pinned_code`."""
-    finder = next((f for f in sys.meta_path if isinstance(f, _Pinned)), None) or _Pinned(lock, root)
-    if any(PurePosixPath(last).parent != PurePosixPath(file).parent for last in finder.entries[:1]):
+    """Execute a pinned file, and return its function or class `name`. Its imports of other pinned
+    files work only within `running_pinned_code`."""
+    installed = (finder for finder in sys.meta_path if isinstance(finder, _PinnedImporter))
+    finder = next(installed, None) or _PinnedImporter(lock, root)
+    if finder.entries and PurePosixPath(finder.entries[0]).parent != PurePosixPath(file).parent:
         finder.forget()  # From another folder, the same name can mean another file.
     finder.entries.insert(0, file)
     module = ModuleType(f"lawful_pinned_{lock.files[file][-16:]}")
     sys.modules[module.__name__] = module
     finder.execute(file, module)
-    if not callable(found := vars(module).get(name)):
+    found = vars(module).get(name)
+    if not callable(found):
         known = [key for key, value in vars(module).items() if callable(value)]
         raise InvalidInput(
             f"{file}: defines no function or class {show(name)}; {hint(name, known)}"
@@ -93,22 +108,15 @@ def load(lock: Lock, root: Path, file: str, name: str) -> Any:
 
 
 def build(lock: Lock, root: Path, file: str, name: str) -> Any:
+    """Execute a pinned file, and return what its `name` gives when called with no arguments."""
     return load(lock, root, file, name)()
 
 
 @contextmanager
 def running_pinned_code(lock: Lock, root: Path) -> Iterator[None]:
     """Serve the pinned modules, and report a failure in them as the user's, with its line."""
-    finder = _Pinned(lock, root)
-    # A notebook may hold an older copy of a local module.
-    stems = {PurePosixPath(f).with_suffix("") for f in lock.files if f.endswith(".py")}
-    local = {part for stem in stems for part in stem.parts}
-    hidden = {
-        name: sys.modules.pop(name)
-        for name, module in list(sys.modules.items())
-        if name.partition(".")[0] in local
-        and Path(getattr(module, "__file__", None) or "/").is_relative_to(root)
-    }
+    finder = _PinnedImporter(lock, root)
+    hidden = _hide_local_modules(lock, root)
     sys.meta_path.insert(0, finder)
     try:
         yield
@@ -130,3 +138,17 @@ def running_pinned_code(lock: Lock, root: Path) -> Iterator[None]:
         sys.meta_path.remove(finder)
         finder.forget()
         sys.modules.update(hidden)
+
+
+def _hide_local_modules(lock: Lock, root: Path) -> dict[str, ModuleType]:
+    """Take out of `sys.modules`, and return, the workspace's modules that are named like a pinned
+    file or its folder. A notebook may hold an older copy of one."""
+    stems = {PurePosixPath(file).with_suffix("") for file in lock.files if file.endswith(".py")}
+    local_names = {part for stem in stems for part in stem.parts}
+    hidden = {}
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] in local_names:
+            file = getattr(module, "__file__", None)  # A built-in module has none.
+            if Path(file or "/").is_relative_to(root):
+                hidden[name] = sys.modules.pop(name)
+    return hidden

@@ -11,11 +11,15 @@ from lawful_prereg.spec.inference import Against
 from lawful_prereg.spec.lock import Axis, Column, Design, Table
 from lawful_prereg.spec.rating import Rating
 
-_OWN = {"set", "pass", "label", "confidence", "rater"}
+_OWN_COLUMNS = {"set", "pass", "label", "confidence", "rater"}
 
 
 def plan(spec: Rating, planning: Planning) -> Table:
-    # An accuracy asks of its steps just what the sets need: one value of the truth's type each.
+    """Plan a row for each set of texts and each pass of the raters.
+
+    The sets are found by rehearsing `spec.sets` as an accuracy endpoint, which checks just what
+    they need: that each unit ends with one value, of the same type as its true label.
+    """
     sets = Endpoint(
         **dict(spec.sets),
         id="sets",
@@ -28,10 +32,11 @@ def plan(spec: Rating, planning: Planning) -> Table:
     if problems.found:
         raise InvalidInput(*(problem.removeprefix("endpoint ") for problem in problems.found))
     curve = rehearsal.evaluations[sets.id].curve
-    frame, (truth,) = curve.sheet.frame, curve.sheet.keys([spec.truth])
+    frame = curve.sheet.frame
+    (truth,) = curve.sheet.keys([spec.truth])
     if frame[VALUE].dtype != pl.String or frame[truth].n_unique() < 2:
         raise InvalidInput("the sets must be texts, and truth a label with several text levels")
-    if clash := sorted(_OWN & curve.sheet.planned):
+    if clash := sorted(_OWN_COLUMNS & curve.sheet.planned):
         raise InvalidInput(f"sets: the column {clash[0]} is also one of a rating's own; rename it")
     known = frame.select(sorted(curve.sheet.planned)).to_dict(as_series=False)
     axes = [

@@ -14,6 +14,8 @@ Array = NDArray[Any]
 
 
 class Law(Protocol):
+    """A law g, with the bridges that make its output comparable with a network's."""
+
     def inputs(self, recording: Array) -> Array:
         """The samples, as the network takes them."""
 
@@ -21,7 +23,7 @@ class Law(Protocol):
         """Bridge B: each sample's physical state."""
 
     def predict(self, state: Array) -> Array:
-        """The law g."""
+        """The law g: what it predicts from each sample's state."""
 
     def observe_law(self, prediction: Array) -> Array:
         """Bridge D_g: the observable, from the law's output."""
@@ -30,7 +32,8 @@ class Law(Protocol):
         """Bridge D_f: the same observable, from the network's output."""
 
     def perturb(self, recording: Array, family: str, alpha: float) -> Array:
-        """A recording of the same samples, whose states are the family's p_alpha of these."""
+        """A counterfactual recording of the same samples, with their states changed by the
+        perturbation `family` at the strength `alpha`."""
 
 
 class Probed(Law, Protocol):
@@ -44,5 +47,5 @@ class Probed(Law, Protocol):
 
 
 def observed(law: Law, recording: Array) -> Array:
-    """z_g = D_g(g(B(x)))."""
+    """The observable that the law predicts for each sample of a recording: z_g = D_g(g(B(x)))."""
     return law.observe_law(law.predict(law.state(recording)))

@@ -10,8 +10,9 @@ FLOOR_DB = -40.0
 
 
 def spectra(law: DopplerLaw, windows: Array, coherent: bool = False) -> Array:
-    """[windows, frames, points, 3] to [windows, bins] in dB, under a Hann window. The points'
-    powers add or, if `coherent`, their echoes do, and interfere."""
+    """The Doppler spectrum in dB, [windows, bins], of positions, [windows, frames, points, 3],
+    under a Hann window. The points' powers add or, if `coherent`, their echoes do, and
+    interfere."""
     frames = windows.shape[1]
     taper = np.hanning(frames + 1)[:-1, None] / (frames / 2)
     phase = 4 * np.pi * np.linalg.norm(windows, axis=-1) / law.wavelength

@@ -1,5 +1,6 @@
 """A study's recordings, read as its law takes them."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,21 +17,27 @@ from lawful_prereg.spec.laws import ArrayFiles, Doppler, LawSpec, MotionFiles, S
 from lawful_prereg.stats.sketch import drawn_from, row_hashes, sketch
 
 Locate = Callable[[str], Path]
+"""Gives the path of a file of the workspace."""
 _RUN = 8
 """Narrow rows are fingerprinted in runs of this many numbers, which do not recur by chance."""
 
 
 @dataclass(frozen=True)
 class Recording:
+    """One recording, whose `data` is the array that the law takes."""
+
     name: str
     data: Array
     minhash: str
+    """A fingerprint of the content, by which it is known under another name or trimmed."""
     filled: dict[str, int] = field(default_factory=dict)
     """How many frames of each marker were interpolated."""
 
 
 def read_recordings(sources: list[Source], law: LawSpec, locate: Locate) -> list[Recording]:
-    problems, found = Problems(), []
+    """Read or simulate every recording of the sources, and report all their problems at once."""
+    problems = Problems()
+    found = []
     for source in sources:
         for place, read in _readers(source, law, locate):
             with problems.at(place):
@@ -54,46 +61,53 @@ def drawn_from_search(test: list[Recording], search: list[Recording]) -> Iterato
 def _readers(
     source: Source, law: LawSpec, locate: Locate
 ) -> Iterator[tuple[str, Callable[[], Recording]]]:
+    """For each recording of a source: its name for messages, and a function that reads it."""
     if isinstance(source, ArrayFiles) and not isinstance(law, Doppler):
-        yield from ((file, partial(_array, file, locate)) for file in source.files)
+        for file in source.files:
+            yield file, partial(_read_array_file, file, locate)
     elif isinstance(source, MotionFiles) and isinstance(law, Doppler):
-        yield from ((file, partial(_motion, file, locate, source, law)) for file in source.files)
+        for file in source.files:
+            yield file, partial(_read_motion_file, file, locate, source, law)
     elif isinstance(source, Walkers) and isinstance(law, Doppler):
         if [point.name for point in law.points] != walker.POINTS:
             raise InvalidInput(f"walkers have the points {show(walker.POINTS)}; the law has others")
         for number in range(source.count):
             name = f"walker-{source.seed}-{number}"
-            yield name, partial(_walker, name, number, source, law)
+            yield name, partial(_simulate_walker, name, number, source, law)
     else:
         fitting = '"motion" or "walkers"' if isinstance(law, Doppler) else '"arrays"'
         raise InvalidInput(f"kind: a {law.kind} law reads {fitting}, not {show(source.kind)}")
 
 
-def _array(file: str, locate: Locate) -> Recording:
+def _read_array_file(file: str, locate: Locate) -> Recording:
+    """A .npy file as one recording, fingerprinted by its runs of consecutive rows."""
     data = read_array(locate(file))
-    if len(bad := np.argwhere(~np.isfinite(data))):
+    bad = np.argwhere(~np.isfinite(data))
+    if len(bad):
         raise InvalidInput(f"holds {data[tuple(bad[0])]} at {bad[0].tolist()}; remove that row")
     data.flags.writeable = False
     rows = data.reshape(len(data), -1)
-    length = min(-(-_RUN // rows.shape[1]), len(rows))
+    length = min(math.ceil(_RUN / rows.shape[1]), len(rows))
     runs = np.lib.stride_tricks.sliding_window_view(rows, length, axis=0)
     return Recording(PurePosixPath(file).stem, data, sketch(runs.reshape(len(runs), -1)))
 
 
-def _motion(file: str, locate: Locate, source: MotionFiles, law: Doppler) -> Recording:
+def _read_motion_file(file: str, locate: Locate, source: MotionFiles, law: Doppler) -> Recording:
     capture = read_capture(locate(file), source, law)
     positions, filled = scene(capture, source, law)
     name = PurePosixPath(file).stem + ("@{:g}-{:g}".format(*source.span) if source.span else "")
     raw = capture.positions[capture.within(source.span)]
-    return Recording(name, _in_view(positions, law), _motion_sketch(raw), filled)
+    return Recording(name, _checked_recording(positions, law), _motion_minhash(raw), filled)
 
 
-def _walker(name: str, number: int, source: Walkers, law: Doppler) -> Recording:
+def _simulate_walker(name: str, number: int, source: Walkers, law: Doppler) -> Recording:
     positions = walker.walk(source, number, law.rate)
-    return Recording(name, _in_view(positions, law), _motion_sketch(positions))
+    return Recording(name, _checked_recording(positions, law), _motion_minhash(positions))
 
 
-def _in_view(positions: Array, spec: Doppler) -> Array:
+def _checked_recording(positions: Array, spec: Doppler) -> Array:
+    """Positions, [frames, points, 3], as a recording, if they stay clear of the radar and slow
+    enough for it."""
     law = DopplerLaw(spec)
     recording = law.recording(positions)
     law.require_clear(recording)
@@ -101,8 +115,10 @@ def _in_view(positions: Array, spec: Doppler) -> Array:
     return recording
 
 
-def _motion_sketch(positions: Array) -> str:
-    """Of single positions to 0.1 mm, so that the units, the order of the axes, the choice of
-    markers and the radar's place do not matter."""
+def _motion_minhash(positions: Array) -> str:
+    """A fingerprint of single positions to 0.1 mm, without their signs or the order of their axes.
+    So it does not depend on the units, the axes or the choice of markers."""
     samples = positions.reshape(-1, 3)
-    return sketch(np.sort(np.rint(np.abs(samples[np.isfinite(samples[:, 0])]) * 1e4), axis=-1))
+    seen = samples[np.isfinite(samples[:, 0])]
+    tenths_of_mm = np.rint(np.abs(seen) * 1e4)
+    return sketch(np.sort(tenths_of_mm, axis=-1))

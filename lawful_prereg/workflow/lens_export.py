@@ -2,7 +2,7 @@
 
 import io
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, cast
 
 import torch
 
@@ -13,7 +13,8 @@ from lawful_prereg.seal.canonical import pretty
 from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import StudyPaths, write_whole
 from lawful_prereg.spec.lenses import FitLens
-from lawful_prereg.store.records import Records
+from lawful_prereg.spec.lock import PinnedModel
+from lawful_prereg.store.records import Arrays, Records
 from lawful_prereg.workflow.folders import output_path
 
 _CARD = """---
@@ -30,45 +31,46 @@ Fitted by the lawful_prereg study `{study}`, whose ledger head was `{head}`.
 """
 
 
+class _Corpus(TypedDict):
+    sha256: list[str]
+    """The digest of each fit's records."""
+
+
+class _Fit(TypedDict):
+    """What an export reads of a `fit_lens` table's `job`."""
+
+    layers: list[int]
+    target: int
+    corpus: _Corpus
+
+
 def export_lens(paths: StudyPaths, measurement: str, folder: Path) -> dict[str, Any]:
+    """Write a sealed `fit_lens` to a new folder: three files for each fit, and a model card."""
     history = History(paths)
-    records, lock = Records(history, measurement), history.lock
-    if not isinstance(spec := lock.measurement(measurement), FitLens):
+    records = Records(history, measurement)
+    spec = history.lock.measurement(measurement)
+    if not isinstance(spec, FitLens):
         raise InvalidInput(f"{measurement} is not a fit_lens")
     if not records.progress.sealed:
         raise Refused(records.not_sealed())
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InvalidInput(f"{folder} is not empty; name a new folder")
-    job, model = records.table.job, lock.models[records.table.model or ""]
-    names, target = [], output_path(paths.root, folder / "README.md").parent
+    job = cast(_Fit, records.table.job)
+    model = history.lock.models[records.table.model or ""]
+    target = output_path(paths.root, folder / "README.md").parent
+    names = []
 
     def write(name: str, data: bytes) -> None:
         write_whole(target / name, data)
         names.append(name)
 
     for fit, seed in enumerate(spec.seeds):
-        arrays, packed = records.read_arrays(lens_file(fit)) or {}, io.BytesIO()
-        matrices = {layer: torch.tensor(arrays[tensor_name(layer)]) for layer in job["layers"]}
-        if all(matrix.half().isfinite().all() for matrix in matrices.values()):
-            matrices = {layer: matrix.half() for layer, matrix in matrices.items()}
-        about = {"n_prompts": spec.records, "source_layers": job["layers"], "d_model": model.width}
-        torch.save({"J": matrices} | about, packed)
-        sidecar = {
-            "format_version": 1,
-            "source_layers": job["layers"],
-            "target_layer": job["target"],
-            "model": {"requested_id": model.id, "model_revision": model.commit}
-            | {"tokenizer_name_or_path": model.id, "n_layers": model.blocks}
-            | {"d_model": model.width, "dtype": model.dtype, "weights": model.weights},
-            "recipe": {"n_fit": spec.records, "max_seq_len": spec.max_tokens}
-            | {"target_layer": spec.target, "skip_first": spec.skip},
-            "corpus": spec.corpus.dump()
-            | {"records": spec.records, "seed": seed, "sha256": job["corpus"]["sha256"][fit]},
-        }
+        arrays = records.read_arrays(lens_file(fit)) or {}  # This verifies the file's digest.
+        torch_file = _torch_file(arrays, job["layers"], spec.records, model.width)
         stored = records.progress.folder / f"{lens_file(fit)}.safetensors"
         write(f"seed{seed}.safetensors", stored.read_bytes())
-        write(f"seed{seed}.pt", packed.getvalue())
-        write(f"seed{seed}.pt.meta.json", pretty(sidecar))
+        write(f"seed{seed}.pt", torch_file)
+        write(f"seed{seed}.pt.meta.json", pretty(_sidecar(spec, job, model, fit)))
     card = _CARD.format(
         base=f"base_model: {model.id}\n" if model.commit else "",
         model=model.id,
@@ -82,3 +84,45 @@ def export_lens(paths: StudyPaths, measurement: str, folder: Path) -> dict[str, 
     )
     write("README.md", card.encode())
     return {"folder": str(folder), "files": names}
+
+
+def _torch_file(arrays: Arrays, layers: list[int], n_prompts: int, d_model: int) -> bytes:
+    """One fit as a `.pt` dictionary, with each layer's matrix under "J". They are in float16
+    unless that overflows."""
+    matrices = {layer: torch.tensor(arrays[tensor_name(layer)]) for layer in layers}
+    if all(matrix.half().isfinite().all() for matrix in matrices.values()):
+        matrices = {layer: matrix.half() for layer, matrix in matrices.items()}
+    content = {"J": matrices, "n_prompts": n_prompts, "source_layers": layers, "d_model": d_model}
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    return buffer.getvalue()
+
+
+def _sidecar(spec: FitLens, job: _Fit, model: PinnedModel, fit: int) -> dict[str, Any]:
+    """The content of a `.pt.meta.json`: the model, recipe and corpus of the fit number `fit`."""
+    return {
+        "format_version": 1,
+        "source_layers": job["layers"],
+        "target_layer": job["target"],
+        "model": {
+            "requested_id": model.id,
+            "model_revision": model.commit,
+            "tokenizer_name_or_path": model.id,
+            "n_layers": model.blocks,
+            "d_model": model.width,
+            "dtype": model.dtype,
+            "weights": model.weights,
+        },
+        "recipe": {
+            "n_fit": spec.records,
+            "max_seq_len": spec.max_tokens,
+            "target_layer": spec.target,
+            "skip_first": spec.skip,
+        },
+        "corpus": {
+            **spec.corpus.dump(),
+            "records": spec.records,
+            "seed": spec.seeds[fit],
+            "sha256": job["corpus"]["sha256"][fit],
+        },
+    }

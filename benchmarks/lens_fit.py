@@ -13,8 +13,8 @@ from timing import best_of, header, row
 from transformers import AutoConfig, AutoTokenizer
 
 from lawful_prereg.engine.architecture import choose_path
+from lawful_prereg.engine.cpu import linear
 from lawful_prereg.engine.jacobian import record_jacobians
-from lawful_prereg.engine.linear import linear
 from lawful_prereg.engine.model import LanguageModel
 from lawful_prereg.engine.runner import Engine
 
@@ -86,7 +86,7 @@ def main() -> None:
     best = matmul_peak(getattr(torch, asked.dtype))
     # Blocks cost alike, so count one. The profiler counts only the default library's products.
     with (
-        mock.patch("lawful_prereg.engine.linear._ROWS", ()),
+        mock.patch("lawful_prereg.engine.cpu._ONEDNN_ROWS", ()),
         torch.profiler.profile(with_flops=True) as profile,
     ):
         record_jacobians(engine, tokens, [0], 1, SKIP)

@@ -31,7 +31,7 @@ import torch
 from torch import Tensor
 
 from lawful_prereg import Refused, RunFailed, Workspace
-from lawful_prereg.engine import linear, request, runner, shared
+from lawful_prereg.engine import cpu, edits, runner
 from lawful_prereg.engine.model import LanguageModel
 from lawful_prereg.engine.runner import Engine
 from lawful_prereg.measure.language import patch as patching
@@ -45,7 +45,7 @@ KINDS = ("steer", "ablate", "patch")
 FAULTS = {"dropped": 0.0, "halved": 0.5, "doubled": 2.0, "flipped": -1.0}
 DEVICES = ("other path", "eager attention", "other sums", "own kernels and threads")
 LOAD_ENGINE = engine_runs.load_engine
-OWN_LINEAR = linear.linear
+OWN_LINEAR = cpu.linear
 engines: list[Engine] = []
 
 
@@ -65,6 +65,11 @@ def unembed(
 ) -> Tensor:
     """The model's own product, without converting its weights anew each time."""
     return OWN_LINEAR(normed.to(dtype), widened(model.head.weight, dtype)[tokens])
+
+
+def project(module: torch.nn.Linear, states: Tensor) -> Tensor:
+    """So that the plain path, which runs the model's own modules, is on the emulated device too."""
+    return cpu.linear(states, module.weight, module.bias)
 
 
 def summed_in_float32(states: Tensor, weight: Tensor, _bias: None, parts: int = 1) -> Tensor:
@@ -111,17 +116,18 @@ def freeze(root: Path, dtype: str, kind: str, seed: int, prompts: int, chunks: i
 
 
 @contextmanager
-def wrong_edits(factor: float, paths: tuple[Any, ...]) -> Iterator[None]:
-    """Every edit that these modules make changes its state by `factor` times what it should."""
-    honest = request.edited
+def wrong_edits(factor: float, paths: tuple[str, ...]) -> Iterator[None]:
+    """Every edit on these paths changes its state by `factor` times what it should."""
+    honest = edits.edited
 
     def edited(states: Tensor, *arguments: Any) -> Tensor:
         change = honest(states.float(), *arguments) - states
         return (states + factor * change).to(states.dtype)
 
     with ExitStack() as patches:
-        for module in paths:
-            patches.enter_context(patch.object(module, "edited", edited))
+        for path in paths:
+            run_wrongly = patch.object(edits, "edited", edited)(getattr(runner, path))
+            patches.enter_context(patch.object(runner, path, run_wrongly))
         yield
 
 
@@ -138,9 +144,9 @@ def other_device(name: str) -> Iterator[None]:
         elif name == "eager attention":
             change(patch.object(engine.model.config, "_attn_implementation_internal", "eager"))
         elif name == "other sums":
-            change(patch.object(linear, "linear", functools.partial(summed_in_float32, parts=2)))
+            change(patch.object(cpu, "linear", functools.partial(summed_in_float32, parts=2)))
         else:
-            change(patch.object(linear, "linear", OWN_LINEAR))
+            change(patch.object(cpu, "linear", OWN_LINEAR))
             changes.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(torch.get_num_threads() + 1)
         yield
@@ -159,9 +165,9 @@ def try_faults(folder: Path, dtype: str, seed: int) -> None:
         frozen = freeze(folder / f"{kind}-{seed}", dtype, kind, seed, prompts=8, chunks=1)
         for fault, factor in FAULTS.items():
             workspace = Workspace(shutil.copytree(frozen.root, folder / f"{kind}-{seed}-{fault}"))
-            with wrong_edits(factor, (shared,)):
+            with wrong_edits(factor, ("run_shared",)):
                 stopped = raises(RunFailed, functools.partial(workspace.run, "s"))
-            with wrong_edits(factor, (shared, request)):  # So that the self-check sees nothing.
+            with wrong_edits(factor, ("run_shared", "run_plain")):  # The self-check sees nothing.
                 workspace.run("s")
             refused = raises(
                 Refused, functools.partial(workspace.replay, "s", seed=seed, rows=None)
@@ -210,7 +216,8 @@ def main() -> None:
         tempfile.TemporaryDirectory() as folder,
         patch.object(engine_runs, "load_engine", load_once),
         patch.object(replaying, "load_engine", load_once),
-        patch.object(linear, "linear", summed_in_float32),
+        patch.object(cpu, "linear", summed_in_float32),
+        patch.object(torch.nn.Linear, "forward", project),
         patch.object(LanguageModel, "unembed", unembed),
     ):
         for seed in range(given.fault_seeds):

@@ -2,12 +2,13 @@
 
 import io
 from pathlib import Path
-from typing import Any, TypedDict, cast
+from typing import Any
 
 import torch
 
 from lawful_prereg.engine.lens_files import tensor_name
 from lawful_prereg.errors import InvalidInput, Refused
+from lawful_prereg.measure.fit_lens import FitFields
 from lawful_prereg.measure.lenses import lens_file
 from lawful_prereg.seal.canonical import pretty
 from lawful_prereg.seal.history import History
@@ -31,19 +32,6 @@ Fitted by the lawful_prereg study `{study}`, whose ledger head was `{head}`.
 """
 
 
-class _Corpus(TypedDict):
-    sha256: list[str]
-    """The digest of each fit's records."""
-
-
-class _Fit(TypedDict):
-    """What an export reads of a `fit_lens` table's `job`."""
-
-    layers: list[int]
-    target: int
-    corpus: _Corpus
-
-
 def export_lens(paths: StudyPaths, measurement: str, folder: Path) -> dict[str, Any]:
     """Write a sealed `fit_lens` to a new folder: three files for each fit, and a model card."""
     history = History(paths)
@@ -55,7 +43,7 @@ def export_lens(paths: StudyPaths, measurement: str, folder: Path) -> dict[str, 
         raise Refused(records.not_sealed())
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InvalidInput(f"{folder} is not empty; name a new folder")
-    job = cast(_Fit, records.table.job)
+    job = FitFields.of(records.table)
     model = history.lock.models[records.table.model or ""]
     target = output_path(paths.root, folder / "README.md").parent
     names = []
@@ -66,7 +54,7 @@ def export_lens(paths: StudyPaths, measurement: str, folder: Path) -> dict[str, 
 
     for fit, seed in enumerate(spec.seeds):
         arrays = records.read_arrays(lens_file(fit)) or {}  # This verifies the file's digest.
-        torch_file = _torch_file(arrays, job["layers"], spec.records, model.width)
+        torch_file = _torch_file(arrays, job.layers, spec.records, model.width)
         stored = records.progress.folder / f"{lens_file(fit)}.safetensors"
         write(f"seed{seed}.safetensors", stored.read_bytes())
         write(f"seed{seed}.pt", torch_file)
@@ -77,8 +65,8 @@ def export_lens(paths: StudyPaths, measurement: str, folder: Path) -> dict[str, 
         fits=len(spec.seeds),
         records=spec.records,
         tokens=spec.max_tokens,
-        layers=", ".join(map(str, job["layers"])),
-        target=job["target"],
+        layers=", ".join(map(str, job.layers)),
+        target=job.target,
         study=paths.study,
         head=history.last_result.digest,
     )
@@ -98,12 +86,12 @@ def _torch_file(arrays: Arrays, layers: list[int], n_prompts: int, d_model: int)
     return buffer.getvalue()
 
 
-def _sidecar(spec: FitLens, job: _Fit, model: PinnedModel, fit: int) -> dict[str, Any]:
+def _sidecar(spec: FitLens, job: FitFields, model: PinnedModel, fit: int) -> dict[str, Any]:
     """The content of a `.pt.meta.json`: the model, recipe and corpus of the fit number `fit`."""
     return {
         "format_version": 1,
-        "source_layers": job["layers"],
-        "target_layer": job["target"],
+        "source_layers": job.layers,
+        "target_layer": job.target,
         "model": {
             "requested_id": model.id,
             "model_revision": model.commit,
@@ -123,6 +111,6 @@ def _sidecar(spec: FitLens, job: _Fit, model: PinnedModel, fit: int) -> dict[str
             **spec.corpus.dump(),
             "records": spec.records,
             "seed": spec.seeds[fit],
-            "sha256": job["corpus"]["sha256"][fit],
+            "sha256": job.corpus["sha256"][fit],
         },
     }

@@ -143,6 +143,11 @@ def _concept_gradient(
     return total
 
 
+def _stored_width(engine: Engine, points: list[Point]) -> int:
+    """That of the residual stream, or of the widest of these points. Narrower states are padded."""
+    return max(engine.model.d_model, *(width_at(engine.model, point) for point in points))
+
+
 def _differences(
     engine: Engine, lock: Lock, table: Table, recipe: DifferenceOfMeans, points: list[Point]
 ) -> dict[str, Floats]:
@@ -165,7 +170,7 @@ def _differences(
     is_high = np.concatenate(list(labellings.values()))  # [all members, prompts]
     high_count = is_high.sum(axis=1, keepdims=True)
     low_count = is_high.shape[1] - high_count
-    total = np.zeros((len(points), len(is_high), engine.model.config.hidden_size))
+    total = np.zeros((len(points), len(is_high), _stored_width(engine, points)))
     done = 0
     for states in chain(_states(engine, high, points), _states(engine, low, points)):
         if recipe.unit_states:
@@ -184,11 +189,11 @@ def _random(
     points: list[Point],
     avoided: list[list[Any]],
 ) -> Floats:
-    """Gaussian vectors, as [points, count, d_model], zero beyond the width of the point's site.
+    """Gaussian vectors, as [points, count, width], zero beyond the width of the point's site.
 
     `avoided` has, for each point, the vectors whose span is projected out.
     """
-    result = np.zeros((len(points), recipe.count, engine.model.config.hidden_size))
+    result = np.zeros((len(points), recipe.count, _stored_width(engine, points)))
     for at_point, point, others in zip(result, points, avoided, strict=True):
         width = width_at(engine.model, point)
         vectors = at_point[:, :width]  # A view, which is filled in place.

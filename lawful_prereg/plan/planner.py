@@ -29,6 +29,7 @@ from lawful_prereg.spec.lock import Axis, Design, Finding, PinnedLens, PinnedMod
 from lawful_prereg.spec.measurements import Marker, Position
 from lawful_prereg.spec.prompts import Answers, merged_synonyms
 from lawful_prereg.spec.protocol import LanguageModel, Use
+from lawful_prereg.spec.sites import PER_HEAD_SITES
 from lawful_prereg.store.frames import DTYPES
 
 _LAST_TOKENS_SHOWN = 8
@@ -197,13 +198,14 @@ class Planner:
         inner = set(sites) - {"input", "output"}
         if inner and self.model["path"] == "batched":
             raise InvalidInput(f"site: this architecture has input and output, not {min(inner)}")
-        if heads and "head" not in sites:
+        per_head = PER_HEAD_SITES.intersection(sites)
+        if heads and not per_head:
             raise InvalidInput('heads: they need the site "head"')
         if beyond := [head for head in heads or [] if not 0 <= head < count]:
             raise InvalidInput(
                 f"there is no head {beyond[0]}; the query heads are 0 to {count - 1}"
             )
-        if "head" not in sites:
+        if not per_head:
             return []
         return heads or list(range(count))
 

@@ -24,6 +24,7 @@ from lawful_prereg.spec.directions import Direction, Row
 from lawful_prereg.spec.lock import pack
 from lawful_prereg.spec.measurements import Generate, Measurement, Position, Steering
 from lawful_prereg.spec.prompts import Item
+from lawful_prereg.spec.sites import PER_HEAD_SITES
 
 if TYPE_CHECKING:
     from lawful_prereg.plan.planner import Planner
@@ -89,7 +90,7 @@ def _with_fits(recipe: directions.ConceptGradient, count: int) -> directions.Con
 def _resolve(planner: "Planner", recipe: Direction, layers: list[int], site: str) -> ResolvedRecipe:
     """Check one recipe against the model, and resolve its words, prompts and files."""
     in_residual_stream = isinstance(recipe, directions.ConceptGradient | directions.FileDirection)
-    if site == "head" and in_residual_stream:
+    if site in PER_HEAD_SITES and in_residual_stream:
         raise InvalidInput("it lies in the residual stream, so it cannot edit a head")
     match recipe:
         case directions.ConceptGradient():
@@ -114,7 +115,7 @@ def _resolve(planner: "Planner", recipe: Direction, layers: list[int], site: str
             path = planner.earlier.arrays(recipe.study, recipe.measurement)
             theirs = planner.earlier.sealed(recipe.study).lock.measurement(recipe.measurement)
             used = _steered_site(theirs)
-            if (used == "head") != (site == "head"):
+            if (used in PER_HEAD_SITES) != (site in PER_HEAD_SITES):
                 raise InvalidInput(
                     f"{recipe.study} used it at the site {used}, whose vectors do not fit {site}"
                 )
@@ -135,7 +136,7 @@ def _require_room(planner: "Planner", recipe: directions.RandomDirections, site:
     others = [planner.recipes.get(name, recipe) for name in recipe.orthogonal_to]
     avoided = sum(len(other.members()) for other in others)
     width = planner.model["width"]
-    if site == "head":
+    if site in PER_HEAD_SITES:
         width //= planner.model["heads"]
     if avoided >= width:
         raise InvalidInput(f"nothing of this width is orthogonal to {avoided} directions")

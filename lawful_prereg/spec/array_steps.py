@@ -107,6 +107,8 @@ class Classifier(BaseStep):
 
 
 class NearestCentroid(Classifier):
+    """Each vector takes the label whose mean vector, without its own fold, is nearest."""
+
     step: Literal["nearest_centroid"]
     idf: bool = False
     """First weight each coordinate by ln(n / df) among the training rows."""
@@ -119,6 +121,8 @@ class NearestCentroid(Classifier):
 
 
 class Probe(Classifier):
+    """A linear classifier, fitted without each fold in turn, predicts that fold's labels."""
+
     step: Literal["probe"]
     method: Literal["ridge", "logistic"]
     penalty: float = Field(default=1.0, ge=1e-6)

@@ -35,6 +35,8 @@ _Clusters = Annotated[list[Text], Field(min_length=1, max_length=2), AfterValida
 
 
 class Endpoint(Pipeline):
+    """One result: steps that leave a value for each unit, a statistic of those, and a rule."""
+
     id: Name
     role: Literal["primary", "secondary", "validity", "exploratory"]
     description: str = ""
@@ -293,6 +295,8 @@ class Selection(Pipeline):
 
 
 class EndpointSet(Spec):
+    """A study's endpoints, with the families, rules and selections that stand beside them."""
+
     items: list[Endpoint] = []
     families: list[Family] = []
     rules: list[Rule] = []
@@ -305,5 +309,7 @@ class EndpointSet(Spec):
 
 
 class EndpointsManifest(EndpointSet, File):
+    """The file that holds endpoints."""
+
     kind: Literal["endpoints"]
     format: Literal[1]

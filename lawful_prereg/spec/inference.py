@@ -46,6 +46,8 @@ ReadsColumn = TwoGroups | Against
 
 
 class Interval(Spec):
+    """A confidence interval of the statistic."""
+
     method: Literal["auto", "t", "studentized", "score", "clopper_pearson", "percentile"] | None = (
         None
     )
@@ -113,6 +115,8 @@ class Permutation(Resampled):
 
 
 class Relabelling(Spec):
+    """A label that a null moves, and the column whose levels carry it."""
+
     relabel: Text
     entity: Text
 

@@ -36,7 +36,7 @@ from lawful_prereg.engine.model import LanguageModel
 from lawful_prereg.engine.runner import Engine
 from lawful_prereg.measure.language import patch as patching
 from lawful_prereg.measure.language import steer
-from lawful_prereg.workflow import engine_runs, replaying
+from lawful_prereg.workflow import engine_runs
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NOUNS = ("cup", "coin", "tile", "spoon", "gear", "bowl", "pan", "stone", "oven", "river", "sand")
@@ -50,6 +50,7 @@ engines: list[Engine] = []
 
 
 def load_once(*arguments: Any) -> Engine:
+    """Load the engine for the first study, and give that one to all the others."""
     if not engines:
         engines.append(LOAD_ENGINE(*arguments))
     return engines[0]
@@ -57,6 +58,7 @@ def load_once(*arguments: Any) -> Engine:
 
 @functools.cache
 def widened(weight: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """A copy of a weight in a wider dtype, which is made once."""
     return weight.to(dtype)
 
 
@@ -79,7 +81,9 @@ def summed_in_float32(states: Tensor, weight: Tensor, _bias: None, parts: int = 
 
 
 def freeze(root: Path, dtype: str, kind: str, seed: int, prompts: int, chunks: int) -> Workspace:
-    draw, workspace = random.Random(seed), Workspace.init(root)
+    """Freeze a random study `s` of one of the `KINDS`, with so many prompts and chunks."""
+    draw = random.Random(seed)
+    workspace = Workspace.init(root)
     nouns = draw.sample(NOUNS, prompts)
     measurement = {"id": "m", "layers": "one", "answers": {"positive": " hot", "negative": " cold"}}
     steering = {"kind": "steer", "directions": ["fitted", "random"]}
@@ -133,7 +137,9 @@ def wrong_edits(factor: float, paths: tuple[str, ...]) -> Iterator[None]:
 
 @contextmanager
 def other_device(name: str) -> Iterator[None]:
-    engine, here = engines[0], runner.describe_device("cpu")
+    """Within this context, runs round as on one of the `DEVICES`, and record it as theirs."""
+    engine = engines[0]
+    here = runner.describe_device("cpu")
     with ExitStack() as changes:
         change = changes.enter_context
         change(patch.object(runner, "describe_device", lambda _: here | {"device": name}))
@@ -153,6 +159,7 @@ def other_device(name: str) -> Iterator[None]:
 
 
 def raises(error: type[Exception], verb: Any) -> bool:
+    """Whether calling `verb` raises this error."""
     try:
         verb()
     except error:
@@ -161,6 +168,7 @@ def raises(error: type[Exception], verb: Any) -> bool:
 
 
 def try_faults(folder: Path, dtype: str, seed: int) -> None:
+    """Print, for each kind and fault, whether the self-check and `replay` catch it."""
     for kind in KINDS:
         frozen = freeze(folder / f"{kind}-{seed}", dtype, kind, seed, prompts=8, chunks=1)
         for fault, factor in FAULTS.items():
@@ -176,12 +184,15 @@ def try_faults(folder: Path, dtype: str, seed: int) -> None:
 
 
 def stop_after_a_chunk(_measurement: str, stored: int, _planned: int) -> None:
+    """A progress callback that interrupts the run once it has stored a chunk."""
     if stored:
         raise KeyboardInterrupt
 
 
 def try_honest(folder: Path, dtype: str, seed: int) -> bool:
-    kind, device = KINDS[seed % len(KINDS)], DEVICES[seed % len(DEVICES)]
+    """Whether an honest study that was run on another device replays here."""
+    kind = KINDS[seed % len(KINDS)]
+    device = DEVICES[seed % len(DEVICES)]
     prompts, chunks = (3, 2) if seed < len(KINDS) * len(DEVICES) else (2, 1)
     workspace = freeze(folder / f"honest-{seed}", dtype, kind, seed, prompts, chunks)
     if not engines:
@@ -215,7 +226,6 @@ def main() -> None:
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.object(engine_runs, "load_engine", load_once),
-        patch.object(replaying, "load_engine", load_once),
         patch.object(cpu, "linear", summed_in_float32),
         patch.object(torch.nn.Linear, "forward", project),
         patch.object(LanguageModel, "unembed", unembed),

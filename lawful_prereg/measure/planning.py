@@ -79,7 +79,7 @@ class Planning(Protocol):
         """An axis of a named set's layers, each labelled with its depth in percent."""
 
     def heads(self, sites: Sequence[str], heads: list[int] | None) -> list[int]:
-        """Check that the model has these sites. If "head" is one, give the chosen query heads,
+        """Check that the model has these sites. If one is per head, give the chosen query heads,
         which by default are all; otherwise give none."""
 
     def answer_ids(

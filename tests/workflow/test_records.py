@@ -15,7 +15,7 @@ from studies import RANKED, SCORE, STEER, edit_json, lawful, snapshot, steering_
 from lawful_prereg import Refused, RunFailed, Workspace
 from lawful_prereg.engine import runner
 from lawful_prereg.measure import planning
-from lawful_prereg.measure.language import steer
+from lawful_prereg.measure.language.reads.answers import AnswerRead
 from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import StudyPaths
 
@@ -173,13 +173,13 @@ def test_parts_never_serve_another_measurement(built, tmp_path):
 
 
 def skew(monkeypatch, path, amount):
-    honest = steer.SteerJob.values
+    honest = AnswerRead.values
 
-    def values(job, engine, rows):
-        found = honest(job, engine, rows)
+    def values(read, engine, rows):
+        found = honest(read, engine, rows)
         return found | {"logp_positive": found["logp_positive"] + amount * (engine.path == path)}
 
-    monkeypatch.setattr(steer.SteerJob, "values", values)
+    monkeypatch.setattr(AnswerRead, "values", values)
 
 
 @pytest.mark.parametrize(("amount", "message"), [(0.01, "the plain path"), (torch.nan, "is nan")])
@@ -212,7 +212,7 @@ def test_a_resume_elsewhere_rechecks_stored_rows(built, tmp_path, monkeypatch):
 def test_too_little_memory_is_said_plainly(built, tmp_path, monkeypatch):
     workspace = copy_of(built, "frozen", tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(steer.SteerJob, "values", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+        patch.setattr(AnswerRead, "values", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
         with pytest.raises(RunFailed, match="too little memory"):
             workspace.run("s")
     workspace.run("s")

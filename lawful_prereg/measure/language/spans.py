@@ -10,6 +10,7 @@ from lawful_prereg.measure.planning import Planning, Prompt, cut_chunks, prompt_
 from lawful_prereg.spec.base import repeated
 from lawful_prereg.spec.lock import Axis
 from lawful_prereg.spec.measurements import AtSites, Marker, Positions
+from lawful_prereg.spec.sites import PER_HEAD_SITES
 
 _STATES_PER_TOKEN = 8
 """In the size of a chunk, holding this many states counts as computing one token."""
@@ -82,9 +83,11 @@ def span_axis(planning: Planning, spans: Sequence[TokenSpan], **keys: list[objec
 
 
 def site_axis(spec: AtSites, planning: Planning) -> Axis:
-    """An axis with an entry for each site. The site "head" has one for each chosen head."""
+    """An axis with an entry for each site. A per-head site has one for each chosen head."""
     heads = planning.heads(spec.sites, spec.heads)
-    pairs = [(site, head) for site in spec.sites for head in (heads if site == "head" else [None])]
+    pairs: list[tuple[str, int | None]] = []
+    for site in spec.sites:
+        pairs += [(site, head) for head in heads] if site in PER_HEAD_SITES else [(site, None)]
     keys: dict[str, list[object]] = {"site": [site for site, _ in pairs]}
     if heads:
         keys["head"] = [head for _, head in pairs]

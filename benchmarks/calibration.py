@@ -20,8 +20,8 @@ from timing import header, row
 
 from lawful_prereg import Workspace
 from lawful_prereg.stats import permutations, signs
+from lawful_prereg.stats.random_generator import RandomGenerator
 from lawful_prereg.stats.statistics import Accuracy, Auc, Difference, MacroF1, Spearman
-from lawful_prereg.stats.stream import Stream
 
 SIZES = (6, 10, 30)
 ALPHA = 0.05
@@ -147,7 +147,9 @@ TESTS = {
 def rejections(name, test, studies, n):
     """The share of simulated studies of n units in which a test rejects."""
     rng = np.random.default_rng([n, *name.encode()])
-    return np.mean([test(rng, n, Stream(name, n, study)).p <= ALPHA for study in range(studies)])
+    return np.mean(
+        [test(rng, n, RandomGenerator(name, n, study)).p <= ALPHA for study in range(studies)]
+    )
 
 
 def structured(studies, n):

@@ -11,12 +11,12 @@ from scipy.special import ndtr
 
 from lawful_prereg.endpoints.context import Context
 from lawful_prereg.endpoints.curve import Curve
+from lawful_prereg.endpoints.frame import Frame
 from lawful_prereg.endpoints.infer import interval_of, tests_of
 from lawful_prereg.endpoints.sample import draw_sample
-from lawful_prereg.endpoints.sheet import Sheet
 from lawful_prereg.spec.endpoints import Endpoint
 from lawful_prereg.stats import METHODS
-from lawful_prereg.stats.stream import Stream
+from lawful_prereg.stats.random_generator import RandomGenerator
 
 RESAMPLES = 999
 MEMBERS = 5
@@ -47,13 +47,13 @@ class Form:
 
     def sample(self, columns):
         """The statistic on one study's columns."""
-        frame = pl.DataFrame({"u": np.arange(len(columns["value"]))} | columns)
-        return draw_sample(Sheet(frame, frozenset(frame.columns) - {"value"}), self.endpoint)
+        df = pl.DataFrame({"u": np.arange(len(columns["value"]))} | columns)
+        return draw_sample(Frame(df, frozenset(df.columns) - {"value"}), self.endpoint)
 
     def limits(self, columns, seed):
         """One study's (lower, upper). A missing limit is an infinity, which excludes nothing."""
         found = interval_of(
-            self.sample(columns), self.endpoint.interval, Stream(seed), self.methods
+            self.sample(columns), self.endpoint.interval, RandomGenerator(seed), self.methods
         )
         lower = -np.inf if found.lower is None else found.lower
         return lower, np.inf if found.upper is None else found.upper
@@ -61,7 +61,7 @@ class Form:
     def p(self, columns, seed):
         """One study's p-value."""
         sample = self.sample(columns)
-        curve = Curve(sample.sheet, ["u"], [None], [sample.sheet], [sample])
+        curve = Curve(sample.frame, ["u"], [None], [sample.frame], [sample])
         context = Context({}, None, {}, methods=self.methods)
         return tests_of(self.endpoint, self.endpoint.test, curve, context, seed)[0].p
 

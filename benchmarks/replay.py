@@ -36,7 +36,7 @@ from lawful_prereg.engine.model import LanguageModel
 from lawful_prereg.engine.runner import Engine
 from lawful_prereg.measure.language import patch as patching
 from lawful_prereg.measure.language import steer
-from lawful_prereg.workflow import engine_runs
+from lawful_prereg.workflow import task_factory
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NOUNS = ("cup", "coin", "tile", "spoon", "gear", "bowl", "pan", "stone", "oven", "river", "sand")
@@ -44,7 +44,7 @@ NOUNS += ("soup", "lamp", "wind", "snow", "iron")
 KINDS = ("steer", "ablate", "patch")
 FAULTS = {"dropped": 0.0, "halved": 0.5, "doubled": 2.0, "flipped": -1.0}
 DEVICES = ("other path", "eager attention", "other sums", "own kernels and threads")
-LOAD_ENGINE = engine_runs.load_engine
+LOAD_ENGINE = task_factory.load_engine
 OWN_LINEAR = cpu.linear
 engines: list[Engine] = []
 
@@ -145,7 +145,9 @@ def other_device(name: str) -> Iterator[None]:
         change(patch.object(runner, "describe_device", lambda _: here | {"device": name}))
         if name == "other path":
             change(
-                patch.object(engine_runs, "load_engine", lambda *_: replace(engine, path="batched"))
+                patch.object(
+                    task_factory, "load_engine", lambda *_: replace(engine, path="batched")
+                )
             )
         elif name == "eager attention":
             change(patch.object(engine.model.config, "_attn_implementation_internal", "eager"))
@@ -225,7 +227,7 @@ def main() -> None:
     given = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as folder,
-        patch.object(engine_runs, "load_engine", load_once),
+        patch.object(task_factory, "load_engine", load_once),
         patch.object(cpu, "linear", summed_in_float32),
         patch.object(torch.nn.Linear, "forward", project),
         patch.object(LanguageModel, "unembed", unembed),

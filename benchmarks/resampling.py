@@ -12,9 +12,9 @@ from timing import best_of, header, row
 
 from lawful_prereg.stats.intervals import Scheme, mean_bootstrap, percentile_bootstrap
 from lawful_prereg.stats.permutations import permutation
+from lawful_prereg.stats.random_generator import RandomGenerator
 from lawful_prereg.stats.signs import sign_flip
 from lawful_prereg.stats.statistics import Auc, Difference, Median, Spearman
-from lawful_prereg.stats.stream import Stream
 
 Case = tuple[str, int, Callable[[], object], Callable[..., object]]
 
@@ -48,7 +48,7 @@ def cases(n: int, draws: int) -> Iterator[Case]:
     """For n units, each job as (name, the speed-up that is the goal, our call, SciPy's call)."""
     x, y = np.random.default_rng(n).normal(size=(2, n))
     sides = np.arange(n) % 2
-    stream = Stream(0)
+    stream = RandomGenerator(0)
     groups = (x[sides == 1], x[sides == 0])
     plain = Scheme(n)
     sided = Scheme(n, strata=sides)
@@ -120,7 +120,7 @@ def main() -> None:
     peer = partial(
         stats.permutation_test, (x,), np.mean, permutation_type="samples", n_resamples=np.inf
     )
-    ours = partial(sign_flip, x[None], "greater", 100, Stream(0))
+    ours = partial(sign_flip, x[None], "greater", 100, RandomGenerator(0))
     compare("20 × all", ("exact sign-flip", 100, lambda: min(ours().p, 1), peer), rounds=1)
 
 

@@ -16,7 +16,7 @@ from lawful_prereg.endpoints.context import Context
 from lawful_prereg.endpoints.evaluate import evaluate
 from lawful_prereg.errors import InvalidInput, Problems
 from lawful_prereg.spec.endpoints import Endpoint, EndpointSet
-from lawful_prereg.spec.lock import Axis, Column, Table
+from lawful_prereg.spec.lock import Axis, Column, TablePlan
 from lawful_prereg.stats.multiplicity import adjust
 from lawful_prereg.store.frames import PlannedRows
 
@@ -34,7 +34,7 @@ def table(values, labels=None, **keys):
     ]
     columns = {name: Column(type="integer") for name in (*keys, *(labels or {}))}
     columns |= {name: Column(type=kind, width=32) for name, kind in values.items()}
-    return Table(axes=axes, columns=columns, provenance="attached", chunks=[1])
+    return TablePlan(axes=axes, columns=columns, provenance="attached", chunks=[1])
 
 
 def p_values(design, world, effect, studies, *steps, **fields):

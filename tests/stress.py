@@ -27,7 +27,7 @@ from lawful_prereg.seal import writer
 from lawful_prereg.seal.canonical import digest_file
 from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import StudyPaths
-from lawful_prereg.workflow import analyzing, engine_runs, freezing, running, tables  # noqa: F401
+from lawful_prereg.workflow import analyzing, freezing, running, tables, task_factory  # noqa: F401
 
 TABLE = {
     "id": "d",

@@ -5,8 +5,8 @@ from typing import Any
 
 import polars as pl
 
+from lawful_prereg.endpoints.frame import Frame
 from lawful_prereg.endpoints.matching import matches
-from lawful_prereg.endpoints.sheet import Sheet
 from lawful_prereg.errors import InvalidInput
 from lawful_prereg.seal.canonical import differences, digest_json
 from lawful_prereg.seal.history import History
@@ -125,10 +125,10 @@ def _cohorts(lock: Lock) -> Iterator[str]:
     if cohorts and lock.models:
         names = {name for item in lock.prompts for name in item.labels}
         labels = {f"prompt.{n}": [item.labels.get(n) for item in lock.prompts] for n in names}
-        frame = pl.DataFrame({"prompt": ids} | labels, strict=False)
-        sheet = Sheet(frame, frozenset(frame.columns))
+        df = pl.DataFrame({"prompt": ids} | labels, strict=False)
+        frame = Frame(df, frozenset(df.columns))
         for name, cohort in cohorts.items():
-            if {*ids.filter(matches(sheet, cohort.where))} != {*lock.cohorts[name]}:
+            if {*ids.filter(matches(frame, cohort.where))} != {*lock.cohorts[name]}:
                 yield f"its cohort {name} differs from its source"
     for name, table in lock.tables.items():
         if table.model and isinstance(spec := lock.measurement(name), OnPrompts | Python):

@@ -9,8 +9,8 @@ from typing import Any
 import polars as pl
 
 from lawful_prereg.endpoints.context import Context
+from lawful_prereg.endpoints.frame import VALUE
 from lawful_prereg.endpoints.pipeline import run_pipeline
-from lawful_prereg.endpoints.sheet import VALUE
 from lawful_prereg.errors import InvalidInput
 from lawful_prereg.seal.canonical import MAX_LOCK_BYTES, digest_bytes, pretty, read_json
 from lawful_prereg.seal.history import History
@@ -57,7 +57,7 @@ def set_texts(history: History, lock: Lock, spec: Rating) -> list[str]:
     context = Context(
         lock.tables, load, table.job["carried"], None, prompts, lock.cohorts, lock.methods
     )
-    frame = run_pipeline(spec.sets, context).frame
+    frame = run_pipeline(spec.sets, context).df
     keys = table.job["keys"]
     found = dict(zip(frame.select(keys).rows(), frame[VALUE], strict=True))
     planned = PlannedRows(table).axes[0].select(keys).rows()

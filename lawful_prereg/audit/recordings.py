@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from lawful_prereg.spec.circuit import TorchModel
 from lawful_prereg.spec.lock import Lock
-from lawful_prereg.stats.sketch import same_content
+from lawful_prereg.stats.minhash import same_content
 
 
 def network_of(lock: Lock) -> str | None:
@@ -21,7 +21,7 @@ def inputs_of(lock: Lock) -> str:
 def recordings_of(lock: Lock, measurement: str, *uses: str) -> dict[str, str]:
     """Each recording's fingerprint."""
     job = lock.tables[measurement].job if network_of(lock) else {}
-    return {name: sketch for use in uses for name, sketch in job.get(use, {}).items()}
+    return {name: minhash for use in uses for name, minhash in job.get(use, {}).items()}
 
 
 def repeated_recordings(
@@ -29,4 +29,4 @@ def repeated_recordings(
 ) -> list[str]:
     """The names in `own` whose content some of these measurements had, under one of `uses`."""
     known = {s for each in measurements for s in recordings_of(*each, *uses).values()}
-    return [name for name, sketch in own.items() if any(same_content(sketch, k) for k in known)]
+    return [name for name, minhash in own.items() if any(same_content(minhash, k) for k in known)]

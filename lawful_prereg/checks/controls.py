@@ -14,7 +14,7 @@ from lawful_prereg.checks.design import CONTROLS, ranks_direction
 from lawful_prereg.checks.leakage import origin_of
 from lawful_prereg.checks.rehearsal import Rehearsal
 from lawful_prereg.checks.rehearsed import RehearsedEndpoint
-from lawful_prereg.endpoints.sheet import meanings
+from lawful_prereg.endpoints.frame import meanings
 from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import StudyPaths
 from lawful_prereg.spec import directions
@@ -54,10 +54,10 @@ def _sides(lock: Lock, ranking: RehearsedEndpoint) -> tuple[list[str], list[str]
     rows = ranking.rows[ranking.endpoint.from_]
     if sample.sides is None or not lock.directions or "direction" not in rows.columns:
         return None
-    (unit,) = sample.sheet.keys(ranking.endpoint.units)
+    (unit,) = sample.frame.keys(ranking.endpoint.units)
     larger = sample.sides == np.bincount(sample.sides).argmax()
     own, controls = (
-        rows.filter(rows[unit].is_in(sample.sheet.frame[unit].filter(side).to_list()))["direction"]
+        rows.filter(rows[unit].is_in(sample.frame.df[unit].filter(side).to_list()))["direction"]
         for side in (~larger, larger)
     )
     return own.unique().sort().to_list(), controls.unique().sort().to_list()

@@ -8,11 +8,11 @@ import polars as pl
 from lawful_prereg.checks.rehearsal import Rehearsal
 from lawful_prereg.endpoints.context import Comparison, Context
 from lawful_prereg.endpoints.evaluate import Evaluation
-from lawful_prereg.endpoints.sheet import Sheet, codes, group_ids, is_constant
+from lawful_prereg.endpoints.frame import Frame, codes, group_ids, is_constant
 from lawful_prereg.errors import Problems
 from lawful_prereg.spec.endpoints import Endpoint
 from lawful_prereg.spec.inference import CircularShift, Permutation
-from lawful_prereg.spec.lock import Design, Finding, Table
+from lawful_prereg.spec.lock import Design, Finding, TablePlan
 from lawful_prereg.store.frames import PlannedRows
 
 CONTROLS = 19
@@ -20,7 +20,10 @@ CONTROLS = 19
 
 
 def design_findings(
-    endpoints: list[Endpoint], tables: Mapping[str, Table], rehearsal: Rehearsal, problems: Problems
+    endpoints: list[Endpoint],
+    tables: Mapping[str, TablePlan],
+    rehearsal: Rehearsal,
+    problems: Problems,
 ) -> Iterator[Finding]:
     """Findings on each rehearsed endpoint: units that are not independent, a steering direction
     that is not ranked among controls, and a tested label that coincides with a nuisance label."""
@@ -32,7 +35,7 @@ def design_findings(
     for endpoint, evaluation in rehearsed:
         table = tables[endpoint.from_]
         if endpoint.test or endpoint.interval:
-            yield from _dependence(endpoint, evaluation.curve.samples[0].sheet, table.design)
+            yield from _dependence(endpoint, evaluation.curve.samples[0].frame, table.design)
         steered = table.provenance == "computed" and "direction" in table.keys
         claims = endpoint.role == "primary" and endpoint.inferential
         if steered and claims and endpoint.from_ not in ranked:
@@ -45,11 +48,11 @@ def design_findings(
             )
         context = rehearsal.contexts[endpoint.id]
         with problems.at(f"endpoint {endpoint.id}: nuisance"):
-            yield from _aliased_labels(endpoint, evaluation.curve.sheet, context, table.design)
+            yield from _aliased_labels(endpoint, evaluation.curve.frame, context, table.design)
 
 
 def _aliased_labels(
-    endpoint: Endpoint, units: Sheet, context: Context, design: Design
+    endpoint: Endpoint, units: Frame, context: Context, design: Design
 ) -> Iterator[Finding]:
     """A finding wherever a step or the statistic compares rows by a label that splits them just
     as a nuisance label does. `units` is the table that the steps left."""
@@ -75,33 +78,33 @@ def ranks_direction(endpoint: Endpoint, evaluation: Evaluation) -> bool:
         endpoint.role == "primary"
         and "p" in endpoint.pass_if
         and isinstance(endpoint.test, Permutation)
-        and sample.sheet.keys(endpoint.units) in (["direction"], ["direction.name"])
+        and sample.frame.keys(endpoint.units) in (["direction"], ["direction.name"])
         and sample.sides is not None
         and np.bincount(sample.sides).max() >= CONTROLS
     )
 
 
-def _dependence(endpoint: Endpoint, sheet: Sheet, design: Design) -> Iterator[Finding]:
+def _dependence(endpoint: Endpoint, frame: Frame, design: Design) -> Iterator[Finding]:
     """Findings where what an endpoint takes as independent (its clusters, or else its units) are
-    repeats of one thing, or share a family, template or direction. `sheet` has a row for each
+    repeats of one thing, or share a family, template or direction. `frame` has a row for each
     unit."""
-    frame = sheet.frame
-    columns = sheet.keys(endpoint.clusters or endpoint.units)
-    units = group_ids(frame, columns)
+    df = frame.df
+    columns = frame.keys(endpoint.clusters or endpoint.units)
+    units = group_ids(df, columns)
     count = int(units.max()) + 1
 
     def splits(column: str) -> bool:
         """Whether the units are told apart by this column."""
-        if column not in frame.columns or frame[column].n_unique() < 2:
+        if column not in df.columns or df[column].n_unique() < 2:
             return False
         return column in columns or (
-            frame[column].n_unique() == count and is_constant(frame[column], units)
+            df[column].n_unique() == count and is_constant(df[column], units)
         )
 
     def inside(column: str) -> bool:
         """Whether it is a label of the unit, with several levels."""
-        labelled = column.partition(".")[0] in columns and column in frame.columns
-        return labelled and frame[column].drop_nulls().n_unique() > 1
+        labelled = column.partition(".")[0] in columns and column in df.columns
+        return labelled and df[column].drop_nulls().n_unique() > 1
 
     repeats = [column for column in design.repeats if splits(column) or inside(column)]
     if repeats and not isinstance(endpoint.test, CircularShift):
@@ -111,14 +114,14 @@ def _dependence(endpoint: Endpoint, sheet: Sheet, design: Design) -> Iterator[Fi
             message=f"the levels of {repeats[0]} are repeats of one unit, not independent units; "
             "average over them in a step",
         )
-    family = design.family if design.family in frame.columns else None
-    if family and is_constant(frame[family], units) and 1 < frame[family].n_unique() < count:
+    family = design.family if design.family in df.columns else None
+    if family and is_constant(df[family], units) and 1 < df[family].n_unique() < count:
         shared = f"several units share a level of {family}"
     elif design.factors and ("prompt" in columns or sum(map(splits, design.factors)) > 1):
         shared = f"the prompts are one template crossed over {', '.join(design.factors)}"
-    elif family and "prompt" in columns and frame[family].n_unique() < count:
+    elif family and "prompt" in columns and df[family].n_unique() < count:
         shared = f"the prompts are paraphrases within {family}"
-    elif splits("direction") and len(columns) > 1 and frame["direction"].n_unique() < count:
+    elif splits("direction") and len(columns) > 1 and df["direction"].n_unique() < count:
         shared = "several units share a direction"
     else:
         return
@@ -132,42 +135,42 @@ def _dependence(endpoint: Endpoint, sheet: Sheet, design: Design) -> Iterator[Fi
 
 def _aliased(comparison: Comparison, nuisance: str, over: str | None) -> bool:
     """Whether the nuisance label tells the rows apart exactly as the tested label does."""
-    sheet = comparison.sheet
-    frame = comparison.sheet.frame
-    if nuisance not in frame.columns or comparison.column not in sheet.planned - {nuisance}:
+    frame = comparison.frame
+    df = comparison.frame.df
+    if nuisance not in df.columns or comparison.column not in frame.planned - {nuisance}:
         return False
-    label = frame[comparison.column]
-    rival = frame[nuisance]
+    label = df[comparison.column]
+    rival = df[nuisance]
     if comparison.other:
         bare = nuisance.partition(".")[2] or nuisance
         sides = [f"{c.partition('.')[0]}.{bare}" for c in (comparison.column, comparison.other)]
-        if not {*sides} <= {*frame.columns} or comparison.column in sides:
+        if not {*sides} <= {*df.columns} or comparison.column in sides:
             return False
-        label = label == frame[comparison.other]
-        rival = frame[sides[0]] == frame[sides[1]]
-    curve_column = sheet.find(over) if over else None
-    points = group_ids(frame, [curve_column] if curve_column else [])
+        label = label == df[comparison.other]
+        rival = df[sides[0]] == df[sides[1]]
+    curve_column = frame.find(over) if over else None
+    points = group_ids(df, [curve_column] if curve_column else [])
     return _same_partition(label, rival, points)
 
 
 def _same_partition(left: pl.Series, right: pl.Series, blocks: np.ndarray) -> bool:
     """Whether two columns group the rows of every block alike, and split at least one block."""
-    frame = pl.DataFrame({"block": blocks, "left": codes(left), "right": codes(right)})
-    by_left = frame.n_unique(["block", "left"])
-    by_right = frame.n_unique(["block", "right"])
-    by_both = frame.n_unique(["block", "left", "right"])
-    return frame.n_unique(["block"]) < by_left == by_right == by_both
+    df = pl.DataFrame({"block": blocks, "left": codes(left), "right": codes(right)})
+    by_left = df.n_unique(["block", "left"])
+    by_right = df.n_unique(["block", "right"])
+    by_both = df.n_unique(["block", "left", "right"])
+    return df.n_unique(["block"]) < by_left == by_right == by_both
 
 
-def aliasing_notes(table: Table) -> Iterator[str]:
+def aliasing_notes(table: TablePlan) -> Iterator[str]:
     """Labels that a nuisance label determines within every family, though perhaps not overall."""
     family = table.design.family
     if not family:
         return
     for nuisance in table.design.nuisance:
-        for axis, frame in zip(table.axes, PlannedRows(table).axes, strict=True):
-            if {family, nuisance} <= {*frame.columns}:
-                blocks = codes(frame[family])
+        for axis, df in zip(table.axes, PlannedRows(table).axes, strict=True):
+            if {family, nuisance} <= {*df.columns}:
+                blocks = codes(df[family])
                 for label in sorted(axis.labels.keys() - {nuisance}):
-                    if _same_partition(frame[label], frame[nuisance], blocks):
+                    if _same_partition(df[label], df[nuisance], blocks):
                         yield f"within every {family}, {label} is aliased with {nuisance}"

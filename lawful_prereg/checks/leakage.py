@@ -15,7 +15,7 @@ from lawful_prereg.seal.layout import StudyPaths
 from lawful_prereg.seal.versions import RULES
 from lawful_prereg.spec.checks import LeakageCheck
 from lawful_prereg.spec.directions import Direction, FileDirection, SealedDirection
-from lawful_prereg.spec.lock import Finding, Lock, Table, unpack
+from lawful_prereg.spec.lock import Finding, Lock, TablePlan, unpack
 from lawful_prereg.spec.prompts import Item
 from lawful_prereg.spec.protocol import NEAR_DUPLICATE, Waiver
 from lawful_prereg.stats.arrays import Floats, Ints
@@ -181,7 +181,7 @@ def _near_duplicates(
     return found
 
 
-def _tracked_terms(lock: Lock, table: Table, prompts: list[Item]) -> Found:
+def _tracked_terms(lock: Lock, table: TablePlan, prompts: list[Item]) -> Found:
     """Find the tracked terms that are in their own prompt: as a token, a word or a synonym."""
     model = lock.models[table.model or ""]
     leaks = []
@@ -199,7 +199,7 @@ def _tracked_terms(lock: Lock, table: Table, prompts: list[Item]) -> Found:
         yield "tracked_term", f"{len(leaks)} tracked terms are in the input: {', '.join(leaks[:5])}"
 
 
-def _answers_in_concepts(origins: Origins, table: Table) -> Found:
+def _answers_in_concepts(origins: Origins, table: TablePlan) -> Found:
     """Find the scored answers that are also concept words of one of the table's directions."""
     for name in table.directions:
         _, recipe = origins[name]
@@ -213,7 +213,7 @@ def _answers_in_concepts(origins: Origins, table: Table) -> Found:
                     )
 
 
-def _balance(lock: Lock, table: Table, prompts: list[Item]) -> Found:
+def _balance(lock: Lock, table: TablePlan, prompts: list[Item]) -> Found:
     """Find too few prompts, and unequal counts among the families or their answer orders."""
     least = lock.protocol.leakage.min_items
     if len(prompts) < least:

@@ -9,7 +9,7 @@ from lawful_prereg.checks.false_passes import HIGHEST_LEVEL, Outcome, nominal_le
 from lawful_prereg.checks.power import simulated_power
 from lawful_prereg.checks.rehearsal import Rehearsal
 from lawful_prereg.checks.rehearsed import RehearsedEndpoint
-from lawful_prereg.endpoints.sheet import group_ids
+from lawful_prereg.endpoints.frame import group_ids
 from lawful_prereg.spec import steps
 from lawful_prereg.spec.array_steps import Classifier
 from lawful_prereg.spec.endpoints import Endpoint, EndpointSet
@@ -101,7 +101,7 @@ def _for_dependence(each: RehearsedEndpoint, shared: list[str]) -> Iterator[str]
     """Remedies for a rule that fails where rows share noise by the columns `shared`, the most
     specific first."""
     endpoint = each.endpoint
-    clusters = [column for name in endpoint.clusters for column in each.planned_as(name)]
+    clusters = [column for name in endpoint.clusters for column in each.planned_column(name)]
     if any(isinstance(step, Classifier) for step in endpoint.steps):
         yield (
             f"Hold out whole levels of {shared[0]}, and judge by a structured test whose `entity` "
@@ -212,8 +212,10 @@ def _averaged_over(each: RehearsedEndpoint) -> dict[str, int]:
     table = each.context.tables[endpoint.from_]
     compared = [*treatments_of(endpoint), *(key for match in matches_of(endpoint) for key in match)]
     compared += [step.choose for step in endpoint.steps if isinstance(step, steps.Best)]
-    kept = {*units.columns, *(column for name in compared for column in each.planned_as(name))}
-    independent = [c for name in endpoint.clusters or endpoint.units for c in each.planned_as(name)]
+    kept = {*units.columns, *(column for name in compared for column in each.planned_column(name))}
+    independent = [
+        c for name in endpoint.clusters or endpoint.units for c in each.planned_column(name)
+    ]
     if not independent:
         return {}
     unit_ids = group_ids(rows, independent)

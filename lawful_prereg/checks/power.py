@@ -18,14 +18,14 @@ from lawful_prereg.checks.false_passes import nominal_level
 from lawful_prereg.checks.rehearsed import RehearsedEndpoint
 from lawful_prereg.checks.trials import Trial, quicker
 from lawful_prereg.endpoints.curve import Curve
+from lawful_prereg.endpoints.frame import VALUE, Frame, codes, first_rows, group_ids
 from lawful_prereg.endpoints.sample import draw_sample
-from lawful_prereg.endpoints.sheet import VALUE, Sheet, codes, first_rows, group_ids
 from lawful_prereg.errors import InvalidInput
 from lawful_prereg.spec import inference
 from lawful_prereg.spec.endpoints import LEAST, Endpoint
 from lawful_prereg.spec.rehearsed import Power
 from lawful_prereg.stats.arrays import Floats, Undefined
-from lawful_prereg.stats.stream import Stream
+from lawful_prereg.stats.random_generator import RandomGenerator
 
 WANTED = 0.8
 DRAWS = 400
@@ -170,14 +170,14 @@ class _Study:
         self._context = replace(rehearsed.context, simulation=None, quick=True)
         curve = rehearsed.evaluation.curve
         self._keys = curve.keys
-        self._sheet = rehearsed.smallest_point
+        self._frame = rehearsed.smallest_point
         self._others = len(curve.parts) - 1 if endpoint.maximum else 0
-        frame = self._sheet.frame
-        self._stream = Stream("power")
+        df = self._frame.df
+        self._rng = RandomGenerator("power")
         self._done = 0
-        self._clusters = [codes(frame[column]) for column in self._sheet.keys(endpoint.clusters)]
-        self._sides = draw_sample(self._sheet, endpoint).sides
-        work = len(frame) * (1 + self._others) + 400 * self._others
+        self._clusters = [codes(df[column]) for column in self._frame.keys(endpoint.clusters)]
+        self._sides = draw_sample(self._frame, endpoint).sides
+        work = len(df) * (1 + self._others) + 400 * self._others
         self.draws = min(max(_WORK // work, _FEWEST_DRAWS), DRAWS)
 
     @cached_property
@@ -187,12 +187,12 @@ class _Study:
         if statistic.method == "share":
             return _NORMAL.inv_cdf(self.endpoint.null or 0.5)
         if isinstance(statistic, inference.Against) and statistic.method != "spearman":
-            classes = self._sheet.frame[self._sheet.column(statistic.column)].n_unique()
+            classes = self._frame.df[self._frame.column(statistic.column)].n_unique()
             return _NORMAL.inv_cdf(1 / classes)
         return 0.0
 
     def search(
-        self, values: Callable[[float], list[Sheet]], weakest: float = 0.0
+        self, values: Callable[[float], list[Frame]], weakest: float = 0.0
     ) -> _Detected | Power:
         """The effect at which the rule passes as often as is wanted, and the mean estimate there;
         or, if there is none, the power at the strongest.
@@ -200,7 +200,7 @@ class _Study:
         Bisection finds the region. Then a staircase steps up after a fail and down after a pass,
         in such a ratio that it settles where the power is the wanted one (Robbins and Monro).
         """
-        step = 2 / math.sqrt(draw_sample(self._sheet, self.endpoint).independent)
+        step = 2 / math.sqrt(draw_sample(self._frame, self.endpoint).independent)
         low = weakest
         high = _STRONGEST
         while high - low > step:
@@ -223,7 +223,7 @@ class _Study:
             effect += error * step * 3 / math.sqrt(draw + 4)
         return _Detected(fmean(effects), fmean(estimates))
 
-    def outcome(self, parts: list[Sheet]) -> tuple[bool, float]:
+    def outcome(self, parts: list[Frame]) -> tuple[bool, float]:
         """Whether the rule passes on these points' values, and the first point's estimate."""
         self._done += 1
         samples = [draw_sample(part, self.endpoint) for part in parts]
@@ -234,52 +234,52 @@ class _Study:
         except Undefined:
             return False, 0.0
 
-    def shifted(self, truth: float, spread: float) -> list[Sheet]:
+    def shifted(self, truth: float, spread: float) -> list[Frame]:
         """Values whose mean, median, difference or ratio is `truth`."""
         carries = 1 if self._sides is None else self._sides
         values = [truth * carries + spread * self._noise()]
         values += [spread * self._noise() for _ in range(self._others)]
         if isinstance(self.endpoint.test, inference.McNemar):
             values = [np.where(np.abs(each) > 0.67 * spread, np.sign(each), 0) for each in values]
-        sheets = [self._sheet.with_data(each) for each in values]
+        frames = [self._frame.with_data(each) for each in values]
         if isinstance(self.endpoint.statistic, inference.Against):  # A ratio: divide by 1.
-            ones = pl.lit(1.0).alias(self._sheet.column(self.endpoint.statistic.column))
-            sheets = [replace(sheet, frame=sheet.frame.with_columns(ones)) for sheet in sheets]
-        return sheets
+            ones = pl.lit(1.0).alias(self._frame.column(self.endpoint.statistic.column))
+            frames = [replace(frame, df=frame.df.with_columns(ones)) for frame in frames]
+        return frames
 
-    def associated(self, signal: float) -> list[Sheet]:
+    def associated(self, signal: float) -> list[Frame]:
         """Values that follow the statistic's column, by `signal` standard deviations of noise."""
         signals = [signal] + [self.no_effect] * self._others
         columns = (pl.Series(VALUE, self._following(each)) for each in signals)
-        return [replace(self._sheet, frame=self._sheet.frame.with_columns(c)) for c in columns]
+        return [replace(self._frame, df=self._frame.df.with_columns(c)) for c in columns]
 
     def _following(self, signal: float) -> Any:
         """A value for each unit that agrees with the statistic's column, the more so the larger the
         `signal`: a shifted number, a 0/1 outcome, a rating or a predicted class."""
-        frame = self._sheet.frame
+        df = self._frame.df
         statistic = self.endpoint.statistic
         noise = self._noise()
         if self._sides is not None:
             return signal * self._sides + noise
         if isinstance(statistic, inference.Kappa):
-            units = group_ids(frame, self._sheet.keys(self.endpoint.units))
+            units = group_ids(df, self._frame.keys(self.endpoint.units))
             return (signal * (units % 2 - 0.5) + noise > 0).astype(np.float64)
         if not isinstance(statistic, inference.Against):
             return (noise < signal).astype(np.float64)
-        column = frame[self._sheet.column(statistic.column)]
+        column = df[self._frame.column(statistic.column)]
         truth = codes(column)
         if statistic.method == "spearman":
             return signal * (truth - truth.mean()) / truth.std() + noise
         classes = int(truth.max()) + 1
-        wrong = (truth + 1 + self._stream.below(classes - 1, truth.shape)) % classes
+        wrong = (truth + 1 + self._rng.below(classes - 1, truth.shape)) % classes
         said = np.where(noise < signal, truth, wrong)
         levels = column if column.dtype == pl.String else column.cast(pl.Float64)
         return levels.gather(first_rows(truth)[said])
 
     def _noise(self) -> Floats:
         """Standard normal noise for each unit, half of whose variance is shared within clusters."""
-        noise = self._stream.normal(len(self._sheet.frame))
+        noise = self._rng.normal(len(self._frame.df))
         if not self._clusters:
             return noise
-        shared = sum(self._stream.normal(int(ids.max()) + 1)[ids] for ids in self._clusters)
+        shared = sum(self._rng.normal(int(ids.max()) + 1)[ids] for ids in self._clusters)
         return np.asarray((noise + shared / math.sqrt(len(self._clusters))) / math.sqrt(2))

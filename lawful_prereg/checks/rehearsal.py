@@ -17,13 +17,13 @@ from lawful_prereg.errors import InvalidInput, Problems, hint, show
 from lawful_prereg.spec.base import repeated
 from lawful_prereg.spec.endpoints import LEAST, Endpoint, EndpointSet
 from lawful_prereg.spec.inference import TwoGroups
-from lawful_prereg.spec.lock import Column, Table
+from lawful_prereg.spec.lock import Column, TablePlan
 from lawful_prereg.spec.prompts import Item
 from lawful_prereg.spec.steps import listed
 from lawful_prereg.stats import METHODS
 from lawful_prereg.stats.arrays import Undefined
 from lawful_prereg.stats.intervals import Limits, clopper_pearson
-from lawful_prereg.stats.stream import Stream
+from lawful_prereg.stats.random_generator import RandomGenerator
 from lawful_prereg.store.frames import DTYPES, PlannedRows, sorted_by_key
 
 _TRIES = 5
@@ -49,7 +49,7 @@ class Rehearsal:
 
 def rehearse(
     spec: EndpointSet,
-    tables: Mapping[str, Table],
+    tables: Mapping[str, TablePlan],
     problems: Problems,
     prompts: Sequence[Item] = (),
     cohorts: Mapping[str, list[str]] | None = None,
@@ -68,12 +68,12 @@ def rehearse(
     def attempt(name: str, work: Callable[[Context], T], guesses: Mapping[str, Column]) -> T:
         """Do `work` on made-up values, and again on fresh ones if they leave it undefined."""
         for number in range(_TRIES):
-            stream = Stream("rehearsal", number)
+            rng = RandomGenerator("rehearsal", number)
 
-            def load(measurement: str, stream: Stream = stream) -> pl.DataFrame:
-                return _simulated(planned(measurement), tables[measurement], stream, guesses)
+            def load(measurement: str, rng: RandomGenerator = rng) -> pl.DataFrame:
+                return _simulated(planned(measurement), tables[measurement], rng, guesses)
 
-            context = Context(tables, load, {}, stream, texts, cohorts or {}, methods)
+            context = Context(tables, load, {}, rng, texts, cohorts or {}, methods)
             rehearsal.contexts[name] = context
             try:
                 return work(context)
@@ -154,7 +154,7 @@ def guessed_levels(endpoint: Endpoint) -> dict[str, Column]:
 
 
 def _simulated(
-    planned: pl.DataFrame, table: Table, stream: Stream, guesses: Mapping[str, Column]
+    planned: pl.DataFrame, table: TablePlan, rng: RandomGenerator, guesses: Mapping[str, Column]
 ) -> pl.DataFrame:
     """The planned rows with random values in each of the table's value columns. `guesses` gives
     levels for columns that declare none."""
@@ -162,10 +162,10 @@ def _simulated(
     for name in table.values:
         column = table.columns[name]
         if column.type == "vector":
-            vectors = stream.normal(len(planned) * VECTOR_WIDTH).reshape(-1, VECTOR_WIDTH)
+            vectors = rng.normal(len(planned) * VECTOR_WIDTH).reshape(-1, VECTOR_WIDTH)
             columns.append(pl.Series(name, vectors))
             continue
-        draws = stream.uniform(len(planned))
+        draws = rng.uniform(len(planned))
         guess = guesses.get(name, column)
         guessed = guess.levels if guess.type == column.type else None
         levels = column.levels or guessed or _MADE_UP_LEVELS.get(column.type)

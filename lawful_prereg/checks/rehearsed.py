@@ -10,8 +10,8 @@ import polars as pl
 from lawful_prereg.checks.anatomy import pipelines_of, steps_of
 from lawful_prereg.endpoints.context import Context, opening_mask
 from lawful_prereg.endpoints.evaluate import Evaluation
+from lawful_prereg.endpoints.frame import VALUE, Frame, meanings
 from lawful_prereg.endpoints.pipeline import run_steps
-from lawful_prereg.endpoints.sheet import VALUE, Sheet, meanings
 from lawful_prereg.seal.canonical import digest_bytes
 from lawful_prereg.spec.endpoints import Endpoint
 from lawful_prereg.spec.steps import Pipeline
@@ -31,7 +31,7 @@ class RehearsedEndpoint:
     """A measurement's keys and labels, sorted by key."""
 
     @cached_property
-    def smallest_point(self) -> Sheet:
+    def smallest_point(self) -> Frame:
         """The unit values at the point of its curve that has the fewest independent units."""
         return self.evaluation.curve.parts[self._smallest]
 
@@ -45,7 +45,7 @@ class RehearsedEndpoint:
     def units(self) -> pl.DataFrame:
         """A row for each unit of `smallest_point`, with the keys and labels that the steps
         carried."""
-        return self.evaluation.curve.samples[self._smallest].sheet.frame
+        return self.evaluation.curve.samples[self._smallest].frame.df
 
     def units_are(self, key: str) -> bool:
         """Whether this one key is the endpoint's unit."""
@@ -66,14 +66,14 @@ class RehearsedEndpoint:
         if endpoint.over and not endpoint.maximum and read_once:
             own = rows[endpoint.from_]
             level = self.evaluation.curve.levels[self._smallest]
-            for column in self.planned_as(endpoint.over):
+            for column in self.planned_column(endpoint.over):
                 rows[endpoint.from_] = own.filter(own[column].eq_missing(level))
         return rows
 
     def _opening_mask(self, pipeline: Pipeline) -> pl.Series:
         return opening_mask(self.context.source(pipeline), pipeline)
 
-    def planned_as(self, name: str) -> list[str]:
+    def planned_column(self, name: str) -> list[str]:
         """The key or label of the endpoint's table that a name means, as a list of one or none."""
         return meanings(name, self.context.tables[self.endpoint.from_].planned)[:1]
 
@@ -94,7 +94,7 @@ class RehearsedEndpoint:
         """The names that can mean data in its steps."""
         made = {step.output_column for step in steps_of(self.endpoint)}
         read = {value for values in self.values_read.values() for value in values}
-        return (made | read | {VALUE}) - self.evaluation.curve.sheet.planned
+        return (made | read | {VALUE}) - self.evaluation.curve.frame.planned
 
     def is_data(self, name: str | None) -> bool:
         """Whether a name in the endpoint can mean a column of data."""
@@ -111,13 +111,13 @@ class RehearsedEndpoint:
     def size(self) -> int:
         """The work of its steps, as the most rows that any of them holds."""
         context = replace(self.context, columns={}, comparisons=[])
-        sheet = context.source(self.endpoint)
+        frame = context.source(self.endpoint)
         kept = self._opening_mask(self.endpoint).sum()
         share = len(self.rows[self.endpoint.from_]) / max(kept, 1)
         most = 0
         for number in range(len(self.endpoint.steps)):
-            sheet = run_steps(sheet, self.endpoint, range(number, number + 1), context)
-            most = max(most, round(len(sheet.frame) * min(share, 1)))
+            frame = run_steps(frame, self.endpoint, range(number, number + 1), context)
+            most = max(most, round(len(frame.df) * min(share, 1)))
         read = sum(map(len, self.rows.values()))
         return max(most, read * (_VECTOR_COST if self.reads_vectors else 1))
 

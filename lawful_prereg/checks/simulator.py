@@ -10,10 +10,10 @@ from lawful_prereg.checks.anatomy import treatments_of
 from lawful_prereg.checks.rehearsal import VECTOR_WIDTH, guessed_levels
 from lawful_prereg.checks.rehearsed import RehearsedEndpoint
 from lawful_prereg.checks.worlds import World
-from lawful_prereg.endpoints.sheet import DRAW, codes, group_ids, meanings
+from lawful_prereg.endpoints.frame import DRAW, codes, group_ids, meanings
 from lawful_prereg.spec.lock import Column
 from lawful_prereg.stats.arrays import Floats, Ints
-from lawful_prereg.stats.stream import Stream
+from lawful_prereg.stats.random_generator import RandomGenerator
 from lawful_prereg.store.frames import DTYPES
 
 SHARED = 0.8
@@ -40,16 +40,16 @@ class Simulator:
         self.values = values
         self._groups = self._sharing_groups()
 
-    def tables(self, draws: int, stream: Stream) -> dict[str, pl.DataFrame]:
+    def tables(self, draws: int, rng: RandomGenerator) -> dict[str, pl.DataFrame]:
         """Each table's rows, once for each of `draws` simulated studies, with noise as values."""
         filled = {}
         effects: dict[tuple[str, int], Floats] = {}
         for name, rows in self.rehearsed.rows.items():
             copies = rows[np.tile(np.arange(len(rows)), draws)]
             columns = [pl.Series(DRAW, np.repeat(np.arange(draws), len(rows)))]
-            common = stream.normal(len(copies)) if self.world.correlated else None
+            common = rng.normal(len(copies)) if self.world.correlated else None
             for value in self.values[name]:
-                noise = self._noise(name, value, draws, stream, effects)
+                noise = self._noise(name, value, draws, rng, effects)
                 columns.append(self._as_column(name, value, noise, common))
             filled[name] = copies.hstack(columns)
         return filled
@@ -70,7 +70,7 @@ class Simulator:
         endpoint = rehearsed.endpoint
         treatments = [*treatments_of(endpoint), *filter(None, [endpoint.over])]
         treatments += ["layer"] if world.across_tables else []
-        moved = rehearsed.planned_as(endpoint.relabelled or "")
+        moved = rehearsed.planned_column(endpoint.relabelled or "")
         return [self._numbered(frames, names, moved) for names in ([], treatments)]
 
     def _numbered(
@@ -101,7 +101,7 @@ class Simulator:
         table: str,
         value: str,
         draws: int,
-        stream: Stream,
+        rng: RandomGenerator,
         effects: dict[tuple[str, int], Floats],
     ) -> Floats:
         """Standard normal noise for one value column, as [draws × rows, width], with the world's
@@ -110,20 +110,20 @@ class Simulator:
         vector = self.rehearsed.context.tables[table].columns[value].type == "vector"
         width = VECTOR_WIDTH if vector else 1
         rows = len(self.rehearsed.rows[table])
-        noise = stream.normal(draws * rows * width).reshape(draws, rows, width)
+        noise = rng.normal(draws * rows * width).reshape(draws, rows, width)
         if self._groups and table in self._groups[0]:
             noise *= np.sqrt(1 - SHARED)
             weight = np.sqrt(SHARED / len(self._groups) / len(self.world.shared))
             for kind, groups in enumerate(self._groups):
                 if (value, kind) not in effects:
                     count = max(int(ids.max()) for ids in groups.values()) + 1
-                    drawn = stream.normal(draws * count * width)
+                    drawn = rng.normal(draws * count * width)
                     effects[value, kind] = drawn.reshape(draws, count, width)
                 for member in groups[table]:
                     noise += weight * effects[value, kind][:, member]
         if self.world.drifts in self.rehearsed.rows[table].columns:
             places = codes(self.rehearsed.rows[table][self.world.drifts])
-            drift = _autoregressive(draws, int(places.max()) + 1, width, stream)
+            drift = _autoregressive(draws, int(places.max()) + 1, width, rng)
             noise = np.sqrt(1 - SHARED) * noise + np.sqrt(SHARED) * drift[:, places]
         return noise.reshape(draws * rows, width)
 
@@ -135,7 +135,7 @@ class Simulator:
             return levels
         if column.type == "string":
             rows = self.rehearsed.rows[endpoint.from_]
-            truths = self.rehearsed.planned_as(endpoint.statistic_column or "")
+            truths = self.rehearsed.planned_column(endpoint.statistic_column or "")
             texts = [rows[name] for name in truths if rows[name].dtype == pl.String]
             return texts[0].drop_nulls().unique().sort().to_list() if texts else ["a", "b", "c"]
         return [False, True] if column.type == "boolean" else None
@@ -170,9 +170,9 @@ class Simulator:
         return pl.Series(value, world.size * z)
 
 
-def _autoregressive(draws: int, length: int, width: int, stream: Stream) -> Floats:
+def _autoregressive(draws: int, length: int, width: int, rng: RandomGenerator) -> Floats:
     """[draws, length, width] standard normal series, each step of which stays near the last."""
-    series = stream.normal(draws * length * width).reshape(draws, length, width)
+    series = rng.normal(draws * length * width).reshape(draws, length, width)
     for place in range(1, length):
         fresh = np.sqrt(1 - PERSISTENCE**2) * series[:, place]
         series[:, place] = PERSISTENCE * series[:, place - 1] + fresh

@@ -12,15 +12,15 @@ from lawful_prereg.checks.simulator import Simulator
 from lawful_prereg.checks.worlds import World
 from lawful_prereg.endpoints.context import Context
 from lawful_prereg.endpoints.curve import Curve, build_curve, split
+from lawful_prereg.endpoints.frame import DRAW, Frame
 from lawful_prereg.endpoints.infer import interval_of, tests_of
 from lawful_prereg.endpoints.pipeline import run_pipeline
 from lawful_prereg.endpoints.sample import draw_sample
-from lawful_prereg.endpoints.sheet import DRAW, Sheet
 from lawful_prereg.errors import InvalidInput
 from lawful_prereg.spec import steps
 from lawful_prereg.spec.endpoints import Endpoint
 from lawful_prereg.stats.arrays import Undefined
-from lawful_prereg.stats.stream import Stream
+from lawful_prereg.stats.random_generator import RandomGenerator
 
 _ROWS_AT_ONCE = 1 << 18
 P = TypeVar("P", bound=steps.Pipeline)
@@ -52,8 +52,8 @@ class Trial:
             if "estimate" in rules and not rules["estimate"].holds(sample.statistic.estimate()):
                 return False
             if endpoint.interval and ("lower" in rules or "upper" in rules):
-                stream = Stream("trial", self.number)
-                limits = interval_of(sample, endpoint.interval, stream, self.context.methods)
+                rng = RandomGenerator("trial", self.number)
+                limits = interval_of(sample, endpoint.interval, rng, self.context.methods)
                 if "lower" in rules and not rules["lower"].holds(limits.lower):
                     return False
                 if "upper" in rules and not rules["upper"].holds(limits.upper):
@@ -108,10 +108,10 @@ def with_stable_scales(pipeline: P, data: set[str]) -> P:
 class _Simulated(Context):
     """A context whose tables may hold only some columns, and many draws."""
 
-    def source(self, pipeline: steps.Pipeline) -> Sheet:
+    def source(self, pipeline: steps.Pipeline) -> Frame:
         """The pipeline's first table, with `DRAW` as a key and no planned column that it lacks."""
-        sheet = super().source(pipeline)
-        return replace(sheet, planned=(sheet.planned | {DRAW}).intersection(sheet.frame.columns))
+        frame = super().source(pipeline)
+        return replace(frame, planned=(frame.planned | {DRAW}).intersection(frame.df.columns))
 
 
 class Trials:
@@ -126,7 +126,7 @@ class Trials:
         if not all(step.traits.batchable for step in steps_of(endpoint)):
             values = {name: rehearsed.context.tables[name].values for name in values}
         self._simulator = Simulator(rehearsed, world, values)
-        self._stream = Stream("null rehearsal")
+        self._rng = RandomGenerator("null rehearsal")
         self._done = 0
 
     def take(self, count: int) -> Iterator[Trial]:
@@ -134,7 +134,7 @@ class Trials:
         at_once = max(_ROWS_AT_ONCE // self._rehearsed.size, 1)
         for first in range(0, count, at_once):
             draws = min(at_once, count - first)
-            tables = self._simulator.tables(draws, self._stream)
+            tables = self._simulator.tables(draws, self._rng)
             try:
                 found = self._together(tables) if self._batched else None
             except InvalidInput:  # One draw that is void stops them all.
@@ -160,10 +160,10 @@ class Trials:
         context = self._context(tables)
         keys = self._rehearsed.evaluation.curve.keys
         context.apart = (DRAW, *filter(None, [endpoint.over]))
-        sheet = run_pipeline(endpoint, context)
-        sheet.require_one_each([DRAW, *keys], "unit")
+        frame = run_pipeline(endpoint, context)
+        frame.require_one_each([DRAW, *keys], "unit")
         trials = []
-        for draw in split(replace(sheet, frame=sheet.frame.sort([DRAW, *keys])), [DRAW]):
+        for draw in split(replace(frame, df=frame.df.sort([DRAW, *keys])), [DRAW]):
             parts = split(draw, keys[:1]) if endpoint.over else [draw]
             parts = parts if endpoint.maximum else parts[:1]
             samples = [draw_sample(part, endpoint) for part in parts]

@@ -13,7 +13,7 @@ import polars as pl
 
 from lawful_prereg.checks.anatomy import pipelines_of, steps_of, treatments_of
 from lawful_prereg.checks.rehearsed import RehearsedEndpoint
-from lawful_prereg.endpoints.sheet import codes
+from lawful_prereg.endpoints.frame import codes
 from lawful_prereg.spec import steps
 from lawful_prereg.spec.array_steps import Classifier
 
@@ -46,7 +46,7 @@ def dependent_worlds(rehearsed: RehearsedEndpoint) -> Iterator[World]:
     endpoint = rehearsed.endpoint
     what = "vectors that cluster by" if rehearsed.reads_vectors else "noise shared within each"
     pairs = {
-        step.as_: tuple(found for name in step.columns for found in rehearsed.planned_as(name))
+        step.as_: tuple(found for name in step.columns for found in rehearsed.planned_column(name))
         for step in steps_of(endpoint)
         if isinstance(step, steps.Pair) and step.as_ in rehearsed.units.columns
     }
@@ -75,33 +75,45 @@ def _numbers_read(rehearsed: RehearsedEndpoint) -> Iterator[list[str]]:
 
 
 def _sources(rehearsed: RehearsedEndpoint) -> list[str]:
-    """The columns by which units could share noise: keys, families, factors, clusters and confounds
-    whose levels several units share. A column is left out if it groups the rows just as a tested or
-    an earlier one does."""
+    """The columns whose levels could give several of an endpoint's units the same noise.
+
+    `rows` are the planned rows before any step, and `units` what the steps leave of them. A column
+    that the endpoint tests is no source of noise, and of two that group the rows alike one will do.
+    """
+    rows = rehearsed.rows[rehearsed.endpoint.from_]
+    units = rehearsed.units
+    groupings_taken = {_partition(rows[column]) for column in _tested(rehearsed)}
+    found = []
+    for column in _possible_sources(rehearsed):
+        if column not in rows.columns:
+            continue
+        levels_left = units[column] if column in units.columns else rows[column]
+        grouping = _partition(rows[column])
+        if levels_left.n_unique() > 1 and grouping not in groupings_taken:
+            found.append(column)
+            groupings_taken.add(grouping)
+    return found
+
+
+def _possible_sources(rehearsed: RehearsedEndpoint) -> list[str]:
+    """The table's keys and template factors, the label that groups paraphrases (the family), the
+    endpoint's clusters and its confounded labels, wherever two units can have one level of them."""
     endpoint = rehearsed.endpoint
     units = rehearsed.units
-    rows = rehearsed.rows[endpoint.from_]
     table = rehearsed.context.tables[endpoint.from_]
-    families = [table.design.family] if table.design.family else []
-    families += [f"donor.{name.partition('.')[2]}" for name in families]
-    clusters = [found for name in endpoint.clusters for found in rehearsed.planned_as(name)]
-    named = [*table.keys, *families, *table.design.factors, *clusters]
+    families = []
+    if family := table.design.family:
+        # In patching, the prompt that gives the state (the donor) has the same label.
+        families = [family, f"donor.{family.partition('.')[2]}"]
+    clusters = [found for name in endpoint.clusters for found in rehearsed.planned_column(name)]
     confounds = _confounds(rehearsed)
-    named += confounds
-    candidates = [c for c in named if c in units.columns and units[c].n_unique() < len(units)]
-    learns = any(isinstance(step, Classifier) for step in endpoint.steps)
-    if learns or endpoint.redoes_steps:
-        candidates += families + confounds  # Steps that are fitted or redone see every row.
-    partitions = {_partition(rows[column]) for column in _tested(rehearsed)}
-    found = []
-    for column in candidates:
-        frame = units if column in units.columns else rows
-        if column in rows.columns and frame[column].n_unique() > 1:
-            partition = _partition(rows[column])
-            if partition not in partitions:
-                found.append(column)
-            partitions.add(partition)
-    return found
+    named = [*table.keys, *families, *table.design.factors, *clusters, *confounds]
+    shared = [c for c in named if c in units.columns and units[c].n_unique() < len(units)]
+    fits_a_classifier = any(isinstance(step, Classifier) for step in endpoint.steps)
+    if fits_a_classifier or endpoint.redoes_steps:
+        # A classifier, or a test that repeats the steps, sees rows that the units no longer show.
+        return shared + families + confounds
+    return shared
 
 
 def _confounds(rehearsed: RehearsedEndpoint) -> list[str]:
@@ -117,7 +129,9 @@ def _confounds(rehearsed: RehearsedEndpoint) -> list[str]:
             each = each.unique(entity, keep="first", maintain_order=True)
         labels = [column for column in each.columns if column.startswith(f"{entity}.")]
         found += [label for label in labels if _goes_with(each.drop_nulls(label), label, tested)]
-    compared = {column for name in treatments_of(endpoint) for column in rehearsed.planned_as(name)}
+    compared = {
+        column for name in treatments_of(endpoint) for column in rehearsed.planned_column(name)
+    }
     return [label for label in found if label not in compared]
 
 
@@ -148,7 +162,7 @@ def _tested(rehearsed: RehearsedEndpoint) -> list[str]:
     for pair in rehearsed.context.comparisons:
         if pair.other and "donor" not in (c.partition(".")[0] for c in (pair.column, pair.other)):
             names += [pair.column, pair.other]
-    return [found for name in names if name for found in rehearsed.planned_as(name)]
+    return [found for name in names if name for found in rehearsed.planned_column(name)]
 
 
 def _partition(column: pl.Series) -> bytes:

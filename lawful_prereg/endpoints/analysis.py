@@ -8,8 +8,9 @@ from typing import Any
 import polars as pl
 
 from lawful_prereg.endpoints.answers_in_play import answers_in_play
+from lawful_prereg.endpoints.circuits.results import summaries
 from lawful_prereg.endpoints.context import Context
-from lawful_prereg.endpoints.derived import read_rows, summaries
+from lawful_prereg.endpoints.derived import read_rows
 from lawful_prereg.endpoints.evaluate import select
 from lawful_prereg.endpoints.evidence import (
     evidence_of,

@@ -6,35 +6,35 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import polars as pl
 
+from lawful_prereg.endpoints.frame import VALUE, Frame, first_rows, group_ids, is_constant
 from lawful_prereg.endpoints.matching import matches, split_match
-from lawful_prereg.endpoints.sheet import VALUE, Sheet, first_rows, group_ids, is_constant
 from lawful_prereg.errors import InvalidInput, hint, show
-from lawful_prereg.spec.lock import Lock, Table
+from lawful_prereg.spec.lock import Lock, TablePlan
 from lawful_prereg.spec.steps import Pipeline, Where
 from lawful_prereg.stats import METHODS
 from lawful_prereg.stats.arrays import Floats, Ints
-from lawful_prereg.stats.stream import Stream
+from lawful_prereg.stats.random_generator import RandomGenerator
 
 
 @dataclass(frozen=True)
 class Comparison:
     """A place where an endpoint tells rows apart by a label, or by whether two labels agree."""
 
-    sheet: Sheet
+    frame: Frame
     column: str
     other: str | None = None
     pipeline: str = ""
     """The path of the join that it lies in, if any."""
 
 
-def opening_mask(sheet: Sheet, pipeline: Pipeline) -> pl.Series:
+def opening_mask(frame: Frame, pipeline: Pipeline) -> pl.Series:
     """The rows that a pipeline's opening `where` steps keep by their keys and labels alone."""
-    mask = matches(sheet, {})
+    mask = matches(frame, {})
     for step in pipeline.steps:
         if not isinstance(step, Where):
             break
-        by_design, _ = split_match(sheet, step.match)
-        mask &= matches(sheet, by_design)
+        by_design, _ = split_match(frame, step.match)
+        mask &= matches(frame, by_design)
     return mask
 
 
@@ -46,12 +46,12 @@ class Context:
     planned rows with made-up values.
     """
 
-    tables: Mapping[str, Table]
+    tables: Mapping[str, TablePlan]
     load: Callable[[str], pl.DataFrame]
     """A measurement's rows with their labels, sorted by key."""
     carried: dict[str, list[str]]
     """Step to the columns that its groups keep. A rehearsal fills this in; an analysis obeys it."""
-    simulation: Stream | None = None
+    simulation: RandomGenerator | None = None
     """Set in a rehearsal, where whatever depends on the data is made up."""
     texts: Mapping[str, str] = field(default_factory=dict)
     """Each prompt's words, without any chat template, by id."""
@@ -79,38 +79,38 @@ class Context:
         texts = {item.id: item.content for item in lock.prompts}
         return cls(lock.readable, load, lock.carried[name], None, texts, lock.cohorts, lock.methods)
 
-    def source(self, pipeline: Pipeline) -> Sheet:
+    def source(self, pipeline: Pipeline) -> Frame:
         """The table before a pipeline's first step: its measurement's rows, with the column that it
         names as `value`. Other vector columns are dropped."""
         name = pipeline.from_
         if name not in self.tables:
             raise InvalidInput(f"from: no measurement {show(name)}; {hint(name, self.tables)}")
         table = self.tables[name]
-        sheet = Sheet(self.load(name), frozenset(table.planned))
-        value = sheet.frame[sheet.column(pipeline.value)]
+        frame = Frame(self.load(name), frozenset(table.planned))
+        value = frame.df[frame.column(pipeline.value)]
         if value.has_nulls():  # It may be missing in rows that the design leaves out at once.
-            sheet.rows(opening_mask(sheet, pipeline)).complete(value.name)
-        frame = sheet.frame.drop(pl.selectors.array())
-        frame = frame.rename({VALUE: f"{name}.{VALUE}"}, strict=False)
+            frame.rows(opening_mask(frame, pipeline)).column_without_gaps(value.name)
+        df = frame.df.drop(pl.selectors.array())
+        df = df.rename({VALUE: f"{name}.{VALUE}"}, strict=False)
         levels = {column: declared.levels for column, declared in table.columns.items()}
         levels[VALUE] = levels[value.name]
-        sheet = replace(sheet, frame=frame, levels=levels)
+        frame = replace(frame, df=df, levels=levels)
         if value.dtype == pl.Array:
-            return sheet.with_vectors(np.asarray(value.to_numpy(), dtype=np.float64))
+            return frame.with_vectors(np.asarray(value.to_numpy(), dtype=np.float64))
         if value.dtype != pl.String:
             value = value.cast(pl.Float64)
-        return replace(sheet, frame=frame.with_columns(value.alias(VALUE)))
+        return replace(frame, df=df.with_columns(value.alias(VALUE)))
 
-    def groups(self, sheet: Sheet, by: list[str]) -> tuple[list[str], Ints]:
+    def groups(self, frame: Frame, by: list[str]) -> tuple[list[str], Ints]:
         """The full names of the columns that form groups, and each row's group number.
 
         Those are the columns `by`, after the ones in `self.apart`, which no step may merge.
         """
-        apart = [name for name in self.apart if sheet.find(name)]
-        columns = sheet.keys([*apart, *by])
-        return columns, group_ids(sheet.frame, columns)
+        apart = [name for name in self.apart if frame.find(name)]
+        columns = frame.keys([*apart, *by])
+        return columns, group_ids(frame.df, columns)
 
-    def collapse(self, sheet: Sheet, columns: list[str], ids: Ints, values: Floats) -> Sheet:
+    def collapse(self, frame: Frame, columns: list[str], ids: Ints, values: Floats) -> Frame:
         """A table with a row for each group. `values` is [groups], or [groups, width] for vectors.
 
         `columns` and `ids` come from `groups`. The rows also carry the other keys and labels that
@@ -118,20 +118,20 @@ class Context:
         """
         first = first_rows(ids)
         if self.simulation and self.step not in self.carried:
-            others = sorted(sheet.planned - {*columns})
-            constant = {c for c in others if is_constant(sheet.frame[c], ids, first)} | {*columns}
+            others = sorted(frame.planned - {*columns})
+            constant = {c for c in others if is_constant(frame.df[c], ids, first)} | {*columns}
             # A label that the null moves stays constant in a group only if its entity is.
             self.carried[self.step] = [
                 c for c in others if c in constant and self.moving.get(c, c) in constant
             ]
-        carried = [c for c in self.carried[self.step] if c in sheet.frame.columns]
+        carried = [c for c in self.carried[self.step] if c in frame.df.columns]
         kept = list(dict.fromkeys(columns + carried))
-        frame = sheet.frame.select(kept)[first] if kept else pl.DataFrame({VALUE: [0.0]})
-        lost = sheet.lost | (set(sheet.frame.columns) - {*kept, VALUE})
-        merged = Sheet(frame, frozenset(kept), lost)
+        df = frame.df.select(kept)[first] if kept else pl.DataFrame({VALUE: [0.0]})
+        lost = frame.lost | (set(frame.df.columns) - {*kept, VALUE})
+        merged = Frame(df, frozenset(kept), lost)
         return merged.with_vectors(values) if values.ndim == 2 else merged.with_data(values)
 
-    def compare(self, sheet: Sheet, column: str, other: str | None = None) -> None:
+    def note_comparison(self, frame: Frame, column: str, other: str | None = None) -> None:
         """In a rehearsal, record that a step tells rows apart by `column`, or by whether it equals
         `other`. The design checks later look for nuisance labels that tell them apart alike."""
         if not self.simulation:
@@ -140,34 +140,34 @@ class Context:
         bare = column.partition(".")[2]  # "family", of "prompt.family".
         if other is None and bare:
             # Reading one label of two entities in turn compares them, as their product does.
-            earlier = (c.column for c in self._standing(sheet) if c.other is None)
+            earlier = (c.column for c in self._standing(frame) if c.other is None)
             others += sorted({c for c in earlier if c != column and c.partition(".")[2] == bare})
-        self.comparisons += [Comparison(sheet, column, each, self._pipeline) for each in others]
+        self.comparisons += [Comparison(frame, column, each, self._pipeline) for each in others]
 
-    def narrowed(self, sheet: Sheet) -> Sheet:
+    def narrowed(self, frame: Frame) -> Frame:
         """Record the earlier comparisons again on a table that has just lost rows, and return it.
         With fewer rows, a compared label may have come to coincide with a nuisance."""
-        compared = dict.fromkeys((c.column, c.other) for c in self._standing(sheet))
-        self.comparisons += [Comparison(sheet, *pair, self._pipeline) for pair in compared]
-        return sheet
+        compared = dict.fromkeys((c.column, c.other) for c in self._standing(frame))
+        self.comparisons += [Comparison(frame, *pair, self._pipeline) for pair in compared]
+        return frame
 
     @property
     def _pipeline(self) -> str:
         """The path of the inner pipeline that is running; empty for the endpoint's own."""
         return self.step.rpartition(".")[0]
 
-    def _standing(self, sheet: Sheet) -> list[Comparison]:
-        """This pipeline's comparisons whose labels the sheet still has."""
+    def _standing(self, frame: Frame) -> list[Comparison]:
+        """This pipeline's comparisons whose labels the frame still has."""
         return [
             c
             for c in self.comparisons
-            if c.pipeline == self._pipeline and {c.column, c.other or c.column} <= sheet.planned
+            if c.pipeline == self._pipeline and {c.column, c.other or c.column} <= frame.planned
         ]
 
-    def levels_of(self, sheet: Sheet, name: str) -> pl.Series | None:
+    def levels_of(self, frame: Frame, name: str) -> pl.Series | None:
         """The levels that the measurement declares for a text column, or None."""
-        column = sheet.column(name)
-        levels = sheet.levels.get(column)
-        if not levels or sheet.frame[column].dtype != pl.String:
+        column = frame.column(name)
+        levels = frame.levels.get(column)
+        if not levels or frame.df[column].dtype != pl.String:
             return None
         return pl.Series(column, levels)

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from lawful_prereg.endpoints.context import Context
+from lawful_prereg.endpoints.frame import OTHER, Frame, group_ids, meanings
 from lawful_prereg.endpoints.matching import among
 from lawful_prereg.endpoints.pipeline import run_pipeline
 from lawful_prereg.endpoints.sample import Sample, draw_sample
-from lawful_prereg.endpoints.sheet import OTHER, Sheet, group_ids, meanings
 from lawful_prereg.errors import InvalidInput
 from lawful_prereg.spec.endpoints import Endpoint
 from lawful_prereg.spec.inference import Kappa, Structured, TwoGroups
@@ -18,18 +18,18 @@ from lawful_prereg.spec.steps import listed
 
 @dataclass(frozen=True)
 class Curve:
-    """An endpoint's unit values, whole (`sheet`) and for each level of its `over` column.
+    """An endpoint's unit values, whole (`frame`) and for each level of its `over` column.
 
     `levels`, `parts` and `samples` have one entry for each point. With no `over` there is one
     point.
     """
 
-    sheet: Sheet
+    frame: Frame
     keys: list[str]
     """What identifies a row: the curve's column, the unit's, and the rater's."""
     levels: list[Any]
     """[None] where the endpoint is not repeated."""
-    parts: list[Sheet]
+    parts: list[Frame]
     samples: list[Sample]
 
 
@@ -42,40 +42,40 @@ def build_curve(endpoint: Endpoint, context: Context) -> Curve:
             _full_name(source, move.relabel): _full_name(source, move.entity)
             for move in (endpoint.test, *endpoint.test.also)
         }
-    sheet = run_pipeline(endpoint, context)
+    frame = run_pipeline(endpoint, context)
     rater = [endpoint.statistic.rater] if isinstance(endpoint.statistic, Kappa) else []
-    keys = sheet.keys([*context.apart, *endpoint.units, *rater])
-    if endpoint.over and meanings(endpoint.over, sheet.keys(endpoint.units)):
+    keys = frame.keys([*context.apart, *endpoint.units, *rater])
+    if endpoint.over and meanings(endpoint.over, frame.keys(endpoint.units)):
         raise InvalidInput("`over` cannot be the unit")
-    for column in sheet.keys(endpoint.units):
-        sheet.complete(column)
-    sheet.scalars()  # A vector or a missing value is an error.
-    sheet.require_one_each(keys, "unit")
+    for column in frame.keys(endpoint.units):
+        frame.column_without_gaps(column)
+    frame.scalars()  # A vector or a missing value is an error.
+    frame.require_one_each(keys, "unit")
     if context.simulation and isinstance(endpoint.statistic, TwoGroups):
-        _require_both_groups(sheet, endpoint.statistic, context)
-    sheet = replace(sheet, frame=sheet.frame.sort(keys))
-    parts = split(sheet, keys[:1] if endpoint.over else [])
-    levels = [part.frame[keys[0]][0] if endpoint.over else None for part in parts]
-    return Curve(sheet, keys, levels, parts, [draw_sample(part, endpoint) for part in parts])
+        _require_both_groups(frame, endpoint.statistic, context)
+    frame = replace(frame, df=frame.df.sort(keys))
+    parts = split(frame, keys[:1] if endpoint.over else [])
+    levels = [part.df[keys[0]][0] if endpoint.over else None for part in parts]
+    return Curve(frame, keys, levels, parts, [draw_sample(part, endpoint) for part in parts])
 
 
-def _require_both_groups(sheet: Sheet, groups: TwoGroups, context: Context) -> None:
+def _require_both_groups(frame: Frame, groups: TwoGroups, context: Context) -> None:
     """Refuse a compared level that is neither among the planned ones nor declared for the data."""
-    column = sheet.column(groups.column)
-    known = sheet.frame[column] if column in sheet.planned else context.levels_of(sheet, column)
+    column = frame.column(groups.column)
+    known = frame.df[column] if column in frame.planned else context.levels_of(frame, column)
     if known is not None:
         among(known, listed(groups.high) + listed(groups.low), strict=True)
 
 
-def _full_name(source: Sheet, name: str) -> str:
+def _full_name(source: Frame, name: str) -> str:
     """A column's full name. `other` and its labels stay as given, since a later step adds them."""
     if name.partition(".")[0] == OTHER and not source.find(name):
         return name
     return source.column(name)
 
 
-def split(sheet: Sheet, columns: list[str]) -> list[Sheet]:
+def split(frame: Frame, columns: list[str]) -> list[Frame]:
     """One table for each group by `columns`. The rows must be sorted by those columns."""
-    sizes = np.bincount(group_ids(sheet.frame, columns))
+    sizes = np.bincount(group_ids(frame.df, columns))
     spans = zip((np.cumsum(sizes) - sizes).tolist(), sizes.tolist(), strict=True)
-    return [replace(sheet, frame=sheet.frame.slice(*span)) for span in spans]
+    return [replace(frame, df=frame.df.slice(*span)) for span in spans]

@@ -7,10 +7,9 @@ import numpy as np
 import polars as pl
 
 from lawful_prereg.endpoints.circuits.results import law_rows
-from lawful_prereg.endpoints.circuits.results import summaries as summaries
 from lawful_prereg.seal.history import History
 from lawful_prereg.spec.circuit import LawMeasurement
-from lawful_prereg.spec.lock import Lock, Table
+from lawful_prereg.spec.lock import Lock, TablePlan
 from lawful_prereg.store.frames import PlannedRows, schema
 from lawful_prereg.store.records import Records
 
@@ -54,7 +53,7 @@ def _tables_by_model(lock: Lock, measurement: str) -> list[str]:
     return [] if measurement in lock.tables else lock.tables_of(measurement)
 
 
-def _widened(rows: pl.DataFrame, table: Table) -> pl.DataFrame:
+def _widened(rows: pl.DataFrame, table: TablePlan) -> pl.DataFrame:
     """One model's values, with its states padded by zeros to the widest model's."""
     for name, wanted in schema(table, table.values).items():
         if width := table.columns[name].width:

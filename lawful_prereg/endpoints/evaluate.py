@@ -8,16 +8,16 @@ import polars as pl
 
 from lawful_prereg.endpoints.context import Context
 from lawful_prereg.endpoints.curve import Curve, build_curve
+from lawful_prereg.endpoints.frame import VALUE, Frame
 from lawful_prereg.endpoints.infer import interval_of, tests_of
 from lawful_prereg.endpoints.pipeline import run_pipeline
 from lawful_prereg.endpoints.sample import draw_sample
-from lawful_prereg.endpoints.sheet import VALUE, Sheet
 from lawful_prereg.endpoints.steps.word_lists import SHOWN
 from lawful_prereg.spec.endpoints import Endpoint, Selection
 from lawful_prereg.spec.results import LeftOut, SelectionResult
 from lawful_prereg.stats.arrays import Undefined, tie_codes
 from lawful_prereg.stats.intervals import Limits
-from lawful_prereg.stats.stream import Stream
+from lawful_prereg.stats.random_generator import RandomGenerator
 from lawful_prereg.stats.tails import Tested
 
 
@@ -57,11 +57,11 @@ def evaluate(endpoint: Endpoint, context: Context, seed: int) -> Evaluation:
     points = []
     for level, part, sample in zip(curve.levels, curve.parts, curve.samples, strict=True):
         estimate = sample.statistic.estimate()
-        stream = Stream(seed, endpoint.id, "interval")
+        rng = RandomGenerator(seed, endpoint.id, "interval")
         spec = endpoint.interval
-        limits = interval_of(sample, spec, stream, context.methods) if spec else None
+        limits = interval_of(sample, spec, rng, context.methods) if spec else None
         without = _leave_out(part, endpoint, endpoint.leave_out) if endpoint.leave_out else None
-        units = len(sample.sheet.frame)
+        units = len(sample.frame.df)
         points.append(Point(level, estimate, units, sample.independent, limits, without))
     evaluation = Evaluation(curve, points, dict(context.excluded), points)
     if endpoint.test:
@@ -72,15 +72,15 @@ def evaluate(endpoint: Endpoint, context: Context, seed: int) -> Evaluation:
     return evaluation
 
 
-def _leave_out(sheet: Sheet, endpoint: Endpoint, name: str) -> list[LeftOut]:
+def _leave_out(frame: Frame, endpoint: Endpoint, name: str) -> list[LeftOut]:
     """The estimate without each level of the column `name` in turn; None where it is undefined."""
-    series = sheet.complete(sheet.key(name))
+    series = frame.column_without_gaps(frame.key(name))
     if series.n_unique() < 2:
         raise Undefined(f"leave_out: {series.name} has only one level")
 
     def estimate(level: Any) -> float | None:
         try:
-            return draw_sample(sheet.rows(series != level), endpoint).statistic.estimate()
+            return draw_sample(frame.rows(series != level), endpoint).statistic.estimate()
         except Undefined:
             return None
 
@@ -97,18 +97,18 @@ def unit_values(endpoint: Endpoint, curve: Curve) -> pl.DataFrame:
         *(endpoint.interval.strata if endpoint.interval else ()),
         *endpoint.blocks,
     ]
-    found = (curve.sheet.find(name) for name in read if name)
-    return curve.sheet.frame.select(list(dict.fromkeys([*curve.keys, *filter(None, found), VALUE])))
+    found = (curve.frame.find(name) for name in read if name)
+    return curve.frame.df.select(list(dict.fromkeys([*curve.keys, *filter(None, found), VALUE])))
 
 
 def select(selection: Selection, context: Context) -> SelectionResult:
     """Run a selection's steps, and choose the best candidate among those that meet `require`."""
-    sheet = run_pipeline(selection, context)
-    column = sheet.key(selection.choose)
-    sheet.require_one_each([column], "candidate")
-    sheet = replace(sheet, frame=sheet.frame.sort(column))
-    names = sheet.complete(column).to_list()
-    values = sheet.numbers()
+    frame = run_pipeline(selection, context)
+    column = frame.key(selection.choose)
+    frame.require_one_each([column], "candidate")
+    frame = replace(frame, df=frame.df.sort(column))
+    names = frame.column_without_gaps(column).to_list()
+    values = frame.numbers()
     ranks = tie_codes(values if selection.best == "max" else -values)  # The best is the highest.
     if selection.require:
         eligible = [selection.require.holds(value) for value in values.tolist()]

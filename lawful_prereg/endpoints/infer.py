@@ -16,8 +16,8 @@ from lawful_prereg.spec.endpoints import Endpoint
 from lawful_prereg.stats import METHODS, intervals, permutations, scores, signs, student
 from lawful_prereg.stats.arrays import per_group, snapped
 from lawful_prereg.stats.intervals import Limits
+from lawful_prereg.stats.random_generator import RandomGenerator
 from lawful_prereg.stats.statistics import Labelled, Mean, Median
-from lawful_prereg.stats.stream import Stream
 from lawful_prereg.stats.tails import Alternative, Tested, tail
 
 _COARSE = ("share", "accuracy", "macro_f1", "fleiss_kappa", "median")
@@ -25,24 +25,27 @@ _COARSE = ("share", "accuracy", "macro_f1", "fleiss_kappa", "median")
 
 
 def interval_of(
-    sample: Sample, spec: inference.Interval, stream: Stream, methods: Mapping[str, int] = METHODS
+    sample: Sample,
+    spec: inference.Interval,
+    rng: RandomGenerator,
+    methods: Mapping[str, int] = METHODS,
 ) -> Limits:
     """A sample's confidence interval. `spec.method` must be set, as `Endpoint.with_defaults` does.
     `methods` are the lock's versions of the methods."""
     if spec.method == "clopper_pearson":
-        units = len(sample.sheet.frame)
+        units = len(sample.frame.df)
         hits = round(sample.statistic.estimate() * units)
         return intervals.clopper_pearson(hits, units, spec.level)
     if spec.method in ("t", "score") or sample.members is not None:
         return _closed_form(sample, spec)
     if spec.method == "auto":
-        return _auto(sample, spec, stream)
+        return _auto(sample, spec, rng)
     if methods.get("bootstrap", 1) == 1:
-        return _bootstrap(sample, spec, stream)
+        return _bootstrap(sample, spec, rng)
     if spec.method == "percentile":
-        return _widened(_bootstrap(sample, spec, stream), _closed_form(sample, spec))
+        return _widened(_bootstrap(sample, spec, rng), _closed_form(sample, spec))
     # A share near 0 or 1 has many resamples with no variance, which leave its pivot unbounded.
-    return _closed_form(sample, spec) if sample.bounded else _bootstrap(sample, spec, stream)
+    return _closed_form(sample, spec) if sample.bounded else _bootstrap(sample, spec, rng)
 
 
 def _closed_form(sample: Sample, spec: inference.Interval) -> Limits:
@@ -56,13 +59,13 @@ def _closed_form(sample: Sample, spec: inference.Interval) -> Limits:
     return method(statistic, dependence, spec.level)
 
 
-def _auto(sample: Sample, spec: inference.Interval, stream: Stream) -> Limits:
+def _auto(sample: Sample, spec: inference.Interval, rng: RandomGenerator) -> Limits:
     """The studentized bootstrap if every group has enough units and it bounds both sides; or else
     Student's t. Few units cannot show their skew, and give the bootstrap wild tails."""
     statistic = sample.statistic
     sizes = np.bincount(statistic.labels) if isinstance(statistic, Labelled) else [statistic.units]
     if min(sizes) >= inference.BOOTSTRAP_FROM:
-        limits = _bootstrap(sample, spec, stream)
+        limits = _bootstrap(sample, spec, rng)
         if limits.lower is not None and limits.upper is not None:
             return limits
     return _closed_form(sample, spec)
@@ -80,7 +83,7 @@ def _widened(resampled: Limits, closed: Limits) -> Limits:
     return replace(closed, lower=lower, upper=upper, undefined=resampled.undefined)
 
 
-def _bootstrap(sample: Sample, spec: inference.Interval, stream: Stream) -> Limits:
+def _bootstrap(sample: Sample, spec: inference.Interval, rng: RandomGenerator) -> Limits:
     """Resample clusters within strata. Two compared groups are strata too, unless a cluster holds
     units of both."""
     strata = sample.ids(spec.strata)
@@ -90,15 +93,15 @@ def _bootstrap(sample: Sample, spec: inference.Interval, stream: Stream) -> Limi
             cluster_sides = per_group(sample.sides, sample.clusters)
         if cluster_sides is not None:
             strata = 2 * strata + sample.sides
-    scheme = intervals.Scheme(len(sample.sheet.frame), sample.clusters, strata, spec.stages)
+    scheme = intervals.Scheme(len(sample.frame.df), sample.clusters, strata, spec.stages)
     if not sample.of_clusters:
         return intervals.percentile_bootstrap(
-            sample.statistic, scheme, spec.level, spec.resamples, stream
+            sample.statistic, scheme, spec.level, spec.resamples, rng
         )
-    values = sample.sheet.numbers()
+    values = sample.frame.numbers()
     studentized = spec.method != "percentile"
     return intervals.mean_bootstrap(
-        values, cluster_sides, scheme, spec.level, spec.resamples, stream, studentized
+        values, cluster_sides, scheme, spec.level, spec.resamples, rng, studentized
     )
 
 
@@ -109,16 +112,16 @@ def tests_of(
     points = list(range(len(curve.samples)))
     tested_together = [points] if endpoint.maximum else [[point] for point in points]
 
-    def stream() -> Stream:
-        return Stream(seed, endpoint.id, "test")
+    def rng() -> RandomGenerator:
+        return RandomGenerator(seed, endpoint.id, "test")
 
     if isinstance(test, inference.Structured):
-        null, exact = structured_null(endpoint, test, curve, context, stream())
+        null, exact = structured_null(endpoint, test, curve, context, rng())
     elif isinstance(test, inference.Shuffle):
-        null, exact = shuffled_null(endpoint, test, curve, context, stream())
+        null, exact = shuffled_null(endpoint, test, curve, context, rng())
     else:
         groups = ([curve.samples[point] for point in group] for group in tested_together)
-        return [_test(test, endpoint, samples, stream(), context) for samples in groups]
+        return [_test(test, endpoint, samples, rng(), context) for samples in groups]
 
     statistics = [sample.statistic for sample in curve.samples]
     observed = np.array([statistic.estimate() for statistic in statistics])
@@ -144,7 +147,7 @@ def _test(
     test: inference.TestOfUnits,
     endpoint: Endpoint,
     samples: list[Sample],
-    stream: Stream,
+    rng: RandomGenerator,
     context: Context,
 ) -> Tested:
     """Run a test that needs only the unit values: of one point, or of the maximum of several."""
@@ -158,20 +161,18 @@ def _test(
         case inference.SignFlip():
             centred = snapped(np.stack(values) - test.null, abs(test.null))
             exact_units = 20 if context.quick else signs.EXACT_UNITS
-            flipped = signs.sign_flip(
-                centred, test.alternative, test.resamples, stream, exact_units
-            )
+            flipped = signs.sign_flip(centred, test.alternative, test.resamples, rng, exact_units)
             return replace(flipped, null_mean=flipped.null_mean + test.null)
         case inference.BootstrapT():
             return student.bootstrap_t_test(
-                Mean(values[0]), test.null, test.alternative, test.resamples, stream
+                Mean(values[0]), test.null, test.alternative, test.resamples, rng
             )
         case inference.Permutation():
             blocks = first.for_statistic(first.ids(test.within), "test.within")
             clusters = None if first.of_clusters else first.clusters
             studentized = context.methods.get("permutation", 1) > 1
             return permutations.permutation(
-                labelled, test.alternative, test.resamples, stream, blocks, clusters, studentized
+                labelled, test.alternative, test.resamples, rng, blocks, clusters, studentized
             )
         case inference.CircularShift():
             return permutations.circular_shift(labelled[0], test.alternative, test.reverse)
@@ -188,7 +189,7 @@ def _test(
 def _require_same_units(endpoint: Endpoint, samples: list[Sample]) -> None:
     """Points that are tested together must share their units, and any label that is permuted.
     That label must be the statistic's column."""
-    first = samples[0].sheet
+    first = samples[0].frame
     shared = first.keys(endpoint.units)
     if isinstance(endpoint.test, inference.Permutation):
         permuted = first.column(endpoint.test.relabel)
@@ -198,7 +199,7 @@ def _require_same_units(endpoint: Endpoint, samples: list[Sample]) -> None:
                 "use the structured test"
             )
         shared.append(permuted)
-    if not all(s.sheet.frame[c].equals(first.frame[c]) for s in samples for c in shared):
+    if not all(s.frame.df[c].equals(first.df[c]) for s in samples for c in shared):
         raise InvalidInput("a maximum needs the same units and labels at every point of the curve")
 
 

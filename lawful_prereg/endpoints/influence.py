@@ -30,7 +30,8 @@ def influential_rows(lock: Lock, load: Load, name: str, count: int) -> list[int]
     There are none where no primary reads a number from it.
     """
     table = lock.tables[name]
-    measurement, shape = table.part_of or name, [len(axis) for axis in table.axes]
+    measurement = table.part_of or name
+    shape = [len(axis) for axis in table.axes]
     named = {e.id: values_named(lock, e, name) for e in lock.endpoints.items if e.role == "primary"}
     primaries = [endpoint for endpoint in lock.endpoints.items if named.get(endpoint.id)]
     columns = sorted({column for e in primaries for column in named[e.id]})
@@ -39,8 +40,10 @@ def influential_rows(lock: Lock, load: Load, name: str, count: int) -> list[int]
     if not (columns and stated):
         return []
 
-    frame, places = load(measurement), loaded_places(lock, name)
-    typical, oddness = {}, np.zeros(table.rows)
+    frame = load(measurement)
+    places = loaded_places(lock, name)
+    typical = {}
+    oddness = np.zeros(table.rows)
     for column in columns:
         values = frame[column].to_numpy()[places].astype(np.float64)
         fit = _additive_fit(values.reshape(shape)).ravel()

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lawful_prereg.endpoints.context import Context
-from lawful_prereg.endpoints.sheet import Sheet, first_rows
+from lawful_prereg.endpoints.frame import Frame, first_rows
 from lawful_prereg.endpoints.steps.rows import pair
 from lawful_prereg.errors import InvalidInput
 from lawful_prereg.spec import steps
@@ -40,18 +40,18 @@ class LocalEffects:
     def find(
         cls,
         endpoint: Endpoint,
-        sheet: Sheet,
+        frame: Frame,
         first_redone: int,
         context: Context,
         places: dict[str, Ints],
         levels: int,
     ) -> "LocalEffects | None":
-        """An empty cache for the steps from `first_redone` on, whose input is `sheet`.
+        """An empty cache for the steps from `first_redone` on, whose input is `frame`.
 
         `places` maps each column that moves to each row's entity. None where the steps or the
         statistic do not work unit by unit, or the patterns are too many to hold.
         """
-        traced = _trace(endpoint, sheet, first_redone, context, {*places})
+        traced = _trace(endpoint, frame, first_redone, context, {*places})
         if not traced:
             return None
         units, points, clusters = traced
@@ -101,14 +101,14 @@ class LocalEffects:
 
 
 def _trace(
-    endpoint: Endpoint, sheet: Sheet, first_redone: int, context: Context, moved: set[str]
+    endpoint: Endpoint, frame: Frame, first_redone: int, context: Context, moved: set[str]
 ) -> tuple[Ints, Ints, Ints] | None:
     """The unit that each row goes into, and each unit's point and cluster, if no draw can change
     them. Units are numbered as the steps leave them."""
     if endpoint.statistic.method not in ("mean", "share"):
         return None
-    fixed = replace(sheet, planned=sheet.planned - moved)  # Grouping by another column fails.
-    units = np.arange(len(sheet.frame))
+    fixed = replace(frame, planned=frame.planned - moved)  # Grouping by another column fails.
+    units = np.arange(len(frame.df))
     try:
         for step in endpoint.steps[first_redone:]:
             if isinstance(step, steps.Pair):

@@ -5,30 +5,30 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from lawful_prereg.endpoints.sheet import Sheet, group_ids
+from lawful_prereg.endpoints.frame import Frame, group_ids
 from lawful_prereg.errors import InvalidInput, hint, show
 from lawful_prereg.spec.base import Scalar
 from lawful_prereg.spec.conditions import Condition, Match, as_condition
 from lawful_prereg.stats.arrays import Ints, Undefined
 
 
-def split_match(sheet: Sheet, match: Match) -> tuple[Match, Match]:
+def split_match(frame: Frame, match: Match) -> tuple[Match, Match]:
     """Split a match into its entries on keys and labels alone, and those that read data."""
     design: Match = {}
     data: Match = {}
     for name, entry in match.items():
         names = filter(None, (name, as_condition(entry).same_as, as_condition(entry).differs_from))
-        known = all(sheet.column(column) in sheet.planned for column in names)
+        known = all(frame.column(column) in frame.planned for column in names)
         (design if known else data)[name] = entry
     return design, data
 
 
-def matches(sheet: Sheet, match: Match, strict: bool = False) -> pl.Series:
+def matches(frame: Frame, match: Match, strict: bool = False) -> pl.Series:
     """A mask of the rows that meet every entry. With `strict`, naming a level that no row has is an
     error."""
-    mask = pl.repeat(True, len(sheet.frame), eager=True)
+    mask = pl.repeat(True, len(frame.df), eager=True)
     for name, entry in match.items():
-        mask &= _meets(sheet, sheet.column(name), as_condition(entry), strict)
+        mask &= _meets(frame, frame.column(name), as_condition(entry), strict)
     return mask
 
 
@@ -66,32 +66,32 @@ def require_comparable(left: pl.Series, right: pl.Series) -> None:
         )
 
 
-def partners(sheet: Sheet, other: Sheet, on: list[str], source: str) -> Ints:
-    """For each row of `sheet`, the index of the one row of `other` that agrees with it in the
+def partners(frame: Frame, other: Frame, on: list[str], source: str) -> Ints:
+    """For each row of `frame`, the index of the one row of `other` that agrees with it in the
     columns `on`. `source` names `other` in the error for a row that has none."""
-    own_keys = [sheet.key(name) for name in on]
+    own_keys = [frame.key(name) for name in on]
     other_keys = [other.key(name) for name in on]
     other.require_one_each(other_keys, "joined key")
     # Stack both tables' keys, so that partners get the same group number.
-    both = pl.DataFrame({"row": np.arange(len(sheet.frame) + len(other.frame))})
+    both = pl.DataFrame({"row": np.arange(len(frame.df) + len(other.df))})
     for number, (left, right) in enumerate(zip(own_keys, other_keys, strict=True)):
-        require_comparable(sheet.frame[left], other.frame[right])
-        keys = [sheet.frame[left].to_frame("key"), other.frame[right].to_frame("key")]
+        require_comparable(frame.df[left], other.df[right])
+        keys = [frame.df[left].to_frame("key"), other.df[right].to_frame("key")]
         both = both.with_columns(pl.concat(keys, how="vertical_relaxed")["key"].alias(str(number)))
     ids = group_ids(both, both.columns[1:])
-    own_ids, other_ids = np.split(ids, [len(sheet.frame)])
+    own_ids, other_ids = np.split(ids, [len(frame.df)])
     row_of_group = np.full(ids.max() + 1, -1)
-    row_of_group[other_ids] = np.arange(len(other.frame))
+    row_of_group[other_ids] = np.arange(len(other.df))
     found = row_of_group[own_ids]
     if (found < 0).any():
-        raise Undefined(f"{sheet.locate(pl.Series(found < 0), own_keys)} has no row in {source}")
+        raise Undefined(f"{frame.locate(pl.Series(found < 0), own_keys)} has no row in {source}")
     return found
 
 
-def _meets(sheet: Sheet, column: str, condition: Condition, strict: bool) -> pl.Series:
+def _meets(frame: Frame, column: str, condition: Condition, strict: bool) -> pl.Series:
     """A mask of the rows whose `column` passes every comparison of one condition."""
-    series = sheet.frame[column]
-    series = sheet.scalars(column) if series.dtype == pl.Array else series
+    series = frame.df[column]
+    series = frame.scalars(column) if series.dtype == pl.Array else series
     masks = []
     if condition.in_:
         masks.append(among(series, condition.in_, strict))
@@ -103,7 +103,7 @@ def _meets(sheet: Sheet, column: str, condition: Condition, strict: bool) -> pl.
         masks.append(compare(series, bound))
     for name, equal in ((condition.same_as, True), (condition.differs_from, False)):
         if name:
-            other = sheet.frame[sheet.column(name)]
+            other = frame.df[frame.column(name)]
             require_comparable(series, other)
             masks.append((series == other) == equal)
     return pl.select(pl.all_horizontal(masks)).to_series().fill_null(False)

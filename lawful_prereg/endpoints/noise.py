@@ -18,7 +18,7 @@ from lawful_prereg.seal.history import History
 from lawful_prereg.spec.endpoints import Endpoint
 from lawful_prereg.spec.ledger import Part
 from lawful_prereg.spec.lock import Lock
-from lawful_prereg.stats.stream import Stream
+from lawful_prereg.stats.random_generator import RandomGenerator
 from lawful_prereg.store.frames import sorted_by_key
 from lawful_prereg.text import Json
 
@@ -76,7 +76,7 @@ def _effect(endpoint: Endpoint, result: Json) -> float | None:
 def _estimate_noise(
     lock: Lock, endpoint: Endpoint, load: Load, noisy: dict[str, dict[str, float]]
 ) -> float:
-    stream = Stream(lock.protocol.seed, endpoint.id, "noise")
+    rng = RandomGenerator(lock.protocol.seed, endpoint.id, "noise")
     stated = estimates(lock, endpoint, load)
     stored = {
         name: load(lock.tables[name].part_of or name).select(list(columns))[
@@ -89,10 +89,7 @@ def _estimate_noise(
         replacements = {
             name: Replacement(
                 np.arange(len(rows)),
-                {
-                    c: rows[c].to_numpy() + n * stream.normal(len(rows))
-                    for c, n in noisy[name].items()
-                },
+                {c: rows[c].to_numpy() + n * rng.normal(len(rows)) for c, n in noisy[name].items()},
             )
             for name, rows in stored.items()
         }

@@ -45,7 +45,8 @@ def replacing(lock: Lock, load: Load, replacements: Mapping[str, Replacement]) -
 def loaded_places(lock: Lock, table: str) -> Ints:
     """Where each row of a stored table lies among the loaded rows of its measurement."""
     measurement = lock.tables[table].part_of or table
-    whole, parts = lock.readable[measurement], lock.tables_of(measurement)
+    whole = lock.readable[measurement]
+    parts = lock.tables_of(measurement)
     keys = PlannedRows(whole).frame(labels=False)
     order = keys.select(pl.arg_sort_by(sorted(whole.keys))).to_series().to_numpy()
     first = sum(lock.tables[name].rows for name in parts[: parts.index(table)])
@@ -57,7 +58,8 @@ def with_values(
 ) -> pl.DataFrame:
     """The frame with other values at some places, in those of the columns that it holds."""
     for name in values.keys() & frame.columns:
-        column, given = frame[name].to_numpy(writable=True).copy(), values[name]
+        column = frame[name].to_numpy(writable=True).copy()
+        given = values[name]
         if given.ndim == 2:  # A narrower model's states are padded.
             column[places, : given.shape[1]] = given
         else:

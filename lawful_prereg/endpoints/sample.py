@@ -7,8 +7,8 @@ from typing import assert_never
 import numpy as np
 import polars as pl
 
+from lawful_prereg.endpoints.frame import VALUE, Frame, codes, first_rows, group_ids
 from lawful_prereg.endpoints.matching import among, require_comparable
-from lawful_prereg.endpoints.sheet import VALUE, Sheet, codes, first_rows, group_ids
 from lawful_prereg.errors import InvalidInput, show
 from lawful_prereg.spec import inference
 from lawful_prereg.spec.endpoints import LEAST, Endpoint
@@ -22,7 +22,7 @@ from lawful_prereg.stats.dependence import Dependence, OneWay, TwoWay
 class Sample:
     """One point's units, with the statistic on them and what says how they depend on each other."""
 
-    sheet: Sheet
+    frame: Frame
     """One row for each unit."""
     statistic: statistics.Statistic
     clusters: Ints | None
@@ -43,11 +43,11 @@ class Sample:
         of the one that has fewer."""
         if self.members is not None:
             return min(len(np.unique(column)) for column in self.members.T)
-        return len(self.sheet.frame) if self.clusters is None else int(self.clusters.max()) + 1
+        return len(self.frame.df) if self.clusters is None else int(self.clusters.max()) + 1
 
     def ids(self, names: list[str]) -> Ints:
         """Each unit's group number by some keys or labels."""
-        return group_ids(self.sheet.frame, self.sheet.keys(names))
+        return group_ids(self.frame.df, self.frame.keys(names))
 
     def for_statistic(self, ids: Ints, what: str) -> Ints:
         """Turn a code for each unit into one for each cluster, if the statistic is computed on
@@ -67,84 +67,84 @@ class Sample:
         return OneWay(clusters, sides, layers)
 
 
-def draw_sample(sheet: Sheet, endpoint: Endpoint) -> Sample:
+def draw_sample(frame: Frame, endpoint: Endpoint) -> Sample:
     """Set up an endpoint's statistic on unit values; nothing here is random.
 
-    `sheet` has one row for each unit (and rater), in the order of the units. A mean, share or
+    `frame` has one row for each unit (and rater), in the order of the units. A mean, share or
     difference is taken of the clusters' means, so that each cluster weighs the same.
     """
     spec = endpoint.statistic
     if isinstance(spec, inference.Kappa):
-        sheet, votes = _count_votes(sheet, endpoint.units)
-    clusters, members = _clusters(sheet, endpoint.clusters)
+        frame, votes = _count_votes(frame, endpoint.units)
+    clusters, members = _clusters(frame, endpoint.clusters)
     sample = partial(
-        Sample, sheet, clusters=clusters, members=members, bounded=spec.method in LEAST
+        Sample, frame, clusters=clusters, members=members, bounded=spec.method in LEAST
     )
 
     def cluster_means() -> Floats:
-        values = sheet.numbers()
+        values = frame.numbers()
         return values if clusters is None else group_means(values, clusters)
 
     match spec.method:
         case "mean" | "share":
-            if spec.method == "share" and not np.isin(sheet.numbers(), (0, 1)).all():
+            if spec.method == "share" and not np.isin(frame.numbers(), (0, 1)).all():
                 raise InvalidInput(
                     "a share needs values that are 0 or 1: end with a threshold or indicator "
                     "step, or take a boolean column"
                 )
             return sample(statistics.Mean(cluster_means()), of_clusters=True)
         case "median":
-            return sample(statistics.Median(sheet.numbers()))
+            return sample(statistics.Median(frame.numbers()))
         case "difference":
-            sides = _sides(sheet, spec)
+            sides = _sides(frame, spec)
             labels = _by_cluster(sides, clusters, spec.column)
             difference = statistics.Difference(cluster_means(), labels)
             return sample(difference, sides=sides, of_clusters=True)
         case "auc":
-            sides = _sides(sheet, spec)
-            return sample(statistics.Auc(sheet.numbers(), sides), sides=sides)
+            sides = _sides(frame, spec)
+            return sample(statistics.Auc(frame.numbers(), sides), sides=sides)
         case "spearman":
-            column = sheet.column(spec.column)
-            return sample(statistics.Spearman(sheet.numbers(), sheet.numbers(column)))
+            column = frame.column(spec.column)
+            return sample(statistics.Spearman(frame.numbers(), frame.numbers(column)))
         case "ratio":
-            column = sheet.column(spec.column)
-            return sample(statistics.Ratio(sheet.numbers(), sheet.numbers(column)))
+            column = frame.column(spec.column)
+            return sample(statistics.Ratio(frame.numbers(), frame.numbers(column)))
         case "accuracy":
-            return sample(statistics.Accuracy(*_predicted_and_true(sheet, spec.column)))
+            return sample(statistics.Accuracy(*_predicted_and_true(frame, spec.column)))
         case "macro_f1":
-            return sample(statistics.MacroF1(*_predicted_and_true(sheet, spec.column)))
+            return sample(statistics.MacroF1(*_predicted_and_true(frame, spec.column)))
         case "fleiss_kappa":
             return sample(statistics.FleissKappa(votes))
     assert_never(spec.method)
 
 
-def _count_votes(sheet: Sheet, unit_columns: list[str]) -> tuple[Sheet, Ints]:
+def _count_votes(frame: Frame, unit_columns: list[str]) -> tuple[Frame, Ints]:
     """From a row for each unit and rater: a row for each unit, and [units, categories] votes."""
-    units = group_ids(sheet.frame, sheet.keys(unit_columns))
-    choices = codes(sheet.frame[VALUE])
+    units = group_ids(frame.df, frame.keys(unit_columns))
+    choices = codes(frame.df[VALUE])
     votes = np.zeros((units.max() + 1, choices.max() + 1), dtype=np.int64)
     np.add.at(votes, (units, choices), 1)
-    return replace(sheet, frame=sheet.frame[first_rows(units)]), votes
+    return replace(frame, df=frame.df[first_rows(units)]), votes
 
 
-def _clusters(sheet: Sheet, names: list[str]) -> tuple[Ints | None, Ints | None]:
+def _clusters(frame: Frame, names: list[str]) -> tuple[Ints | None, Ints | None]:
     """Each unit's cluster, and with two cluster columns also its [units, 2] members. A level that
     occurs in both columns is one member. Either is None where it does not apply."""
-    columns = [sheet.complete(column) for column in sheet.keys(names)]
+    columns = [frame.column_without_gaps(column) for column in frame.keys(names)]
     if len(columns) < len(names):
         raise InvalidInput(f"cluster names {columns[0].name} twice")
     if not columns:
         return None, None
     if len(columns) == 1:
         return codes(columns[0]), None
-    frames = [column.to_frame("member") for column in columns]
-    first, second = codes(pl.concat(frames, how="vertical_relaxed").to_series()).reshape(2, -1)
+    dfs = [column.to_frame("member") for column in columns]
+    first, second = codes(pl.concat(dfs, how="vertical_relaxed").to_series()).reshape(2, -1)
     return dense(first * (second.max() + 1) + second), np.column_stack([first, second])
 
 
-def _sides(sheet: Sheet, spec: inference.TwoGroups) -> Ints:
+def _sides(frame: Frame, spec: inference.TwoGroups) -> Ints:
     """1 for each unit of the high group and 0 for each of the low. Any other is an error."""
-    series = sheet.frame[sheet.column(spec.column)]
+    series = frame.df[frame.column(spec.column)]
     high, low = (among(series, listed(side)) for side in (spec.high, spec.low))
     others = series.filter(~(high | low))
     if len(others):
@@ -155,13 +155,14 @@ def _sides(sheet: Sheet, spec: inference.TwoGroups) -> Ints:
     return np.asarray(high.to_numpy(), dtype=np.int64)
 
 
-def _predicted_and_true(sheet: Sheet, name: str) -> tuple[Ints, Ints]:
-    """The value and the column `name`, in one set of class codes."""
-    truth = sheet.complete(sheet.column(name))
+def _predicted_and_true(frame: Frame, name: str) -> tuple[Ints, Ints]:
+    """The predicted classes, which the column `value` holds, and the true ones, which the column
+    `name` holds, both numbered by one set of codes."""
+    truth = frame.column_without_gaps(frame.column(name))
     if truth.dtype != pl.String:
         truth = truth.cast(pl.Float64)
-    require_comparable(sheet.frame[VALUE], truth)
-    predicted, true = codes(pl.concat([sheet.frame[VALUE], truth])).reshape(2, -1)
+    require_comparable(frame.df[VALUE], truth)
+    predicted, true = codes(pl.concat([frame.df[VALUE], truth])).reshape(2, -1)
     return predicted, true
 
 

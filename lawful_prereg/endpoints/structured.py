@@ -13,19 +13,19 @@ import polars as pl
 
 from lawful_prereg.endpoints.context import Context
 from lawful_prereg.endpoints.curve import Curve, split
-from lawful_prereg.endpoints.local_effects import LocalEffects
-from lawful_prereg.endpoints.pipeline import run_steps
-from lawful_prereg.endpoints.sample import draw_sample
-from lawful_prereg.endpoints.sheet import (
+from lawful_prereg.endpoints.frame import (
     DRAW,
     VALUE,
-    Sheet,
+    Frame,
     codes,
     first_rows,
     group_ids,
     is_constant,
     meanings,
 )
+from lawful_prereg.endpoints.local_effects import LocalEffects
+from lawful_prereg.endpoints.pipeline import run_steps
+from lawful_prereg.endpoints.sample import draw_sample
 from lawful_prereg.errors import InvalidInput, hint, show
 from lawful_prereg.spec.base import Spec
 from lawful_prereg.spec.endpoints import Endpoint
@@ -33,13 +33,13 @@ from lawful_prereg.spec.inference import Against, Shuffle, Structured
 from lawful_prereg.spec.steps import Stack, pipelines_in
 from lawful_prereg.stats.arrays import Codes, Floats, Ints, Undefined, group_means, rebatched
 from lawful_prereg.stats.permutations import Relabellings
-from lawful_prereg.stats.stream import Stream
+from lawful_prereg.stats.random_generator import RandomGenerator
 
 _ROWS_AT_ONCE = 1 << 19
 
 
 def structured_null(
-    endpoint: Endpoint, test: Structured, curve: Curve, context: Context, stream: Stream
+    endpoint: Endpoint, test: Structured, curve: Curve, context: Context, rng: RandomGenerator
 ) -> tuple[Floats, bool]:
     """The null of a structured test, which deals the entities' labels out again within blocks.
 
@@ -51,28 +51,28 @@ def structured_null(
     if any(pipelines_in(endpoint.steps[i]) for i in reading):
         raise InvalidInput(f"a join cannot read {test.relabel}, which the null moves")
     first_redone = min(reading, default=len(endpoint.steps))
-    sheet = run_steps(context.source(endpoint), endpoint, range(first_redone), context)
+    frame = run_steps(context.source(endpoint), endpoint, range(first_redone), context)
 
-    label = sheet.key(test.relabel)
-    entity = sheet.key(test.entity)
-    entity_ids = codes(sheet.complete(entity))
-    for column in (label, *sheet.keys(test.within)):
-        if not is_constant(sheet.complete(column), entity_ids):
+    label = frame.key(test.relabel)
+    entity = frame.key(test.entity)
+    entity_ids = codes(frame.column_without_gaps(entity))
+    for column in (label, *frame.keys(test.within)):
+        if not is_constant(frame.column_without_gaps(column), entity_ids):
             raise InvalidInput(f"{column} varies within one {entity}")
-    entities = sheet.frame[first_rows(entity_ids)]
+    entities = frame.df[first_rows(entity_ids)]
     labels = codes(entities[label])
-    blocks = group_ids(entities, sheet.keys(test.within))
-    draws = Relabellings(labels, blocks, test.resamples, stream)
+    blocks = group_ids(entities, frame.keys(test.within))
+    draws = Relabellings(labels, blocks, test.resamples, rng)
     levels = entities[label].gather(first_rows(labels))
     places = {
-        moved: _entity_of_rows(sheet, moved, owner, entities[entity], entities[label])
+        moved: _entity_of_rows(frame, moved, owner, entities[entity], entities[label])
         for moved, owner in context.moving.items()
     }
-    return _redone(endpoint, curve, context, sheet, first_redone, draws, levels, places)
+    return _redone(endpoint, curve, context, frame, first_redone, draws, levels, places)
 
 
 def shuffled_null(
-    endpoint: Endpoint, test: Shuffle, curve: Curve, context: Context, stream: Stream
+    endpoint: Endpoint, test: Shuffle, curve: Curve, context: Context, rng: RandomGenerator
 ) -> tuple[Floats, bool]:
     """The null of a shuffle test, which permutes the values that reach one step, within blocks.
 
@@ -82,11 +82,11 @@ def shuffled_null(
     if test.before not in names:
         raise InvalidInput(f"test.before: no step {show(test.before)}; {hint(test.before, names)}")
     first_redone = names.index(test.before)
-    sheet = run_steps(context.source(endpoint), endpoint, range(first_redone), context)
-    rows = np.arange(len(sheet.frame))
-    draws = Relabellings(rows, context.groups(sheet, test.within)[1], test.resamples, stream)
+    frame = run_steps(context.source(endpoint), endpoint, range(first_redone), context)
+    rows = np.arange(len(frame.df))
+    draws = Relabellings(rows, context.groups(frame, test.within)[1], test.resamples, rng)
     return _redone(
-        endpoint, curve, context, sheet, first_redone, draws, sheet.frame[VALUE], {VALUE: rows}
+        endpoint, curve, context, frame, first_redone, draws, frame.df[VALUE], {VALUE: rows}
     )
 
 
@@ -94,13 +94,13 @@ def _redone(
     endpoint: Endpoint,
     curve: Curve,
     context: Context,
-    sheet: Sheet,
+    frame: Frame,
     first_redone: int,
     draws: Relabellings,
     levels: pl.Series,
     places: dict[str, Ints],
 ) -> tuple[Floats, bool]:
-    """Run the steps from `first_redone` on for each draw, starting from `sheet`.
+    """Run the steps from `first_redone` on for each draw, starting from `frame`.
 
     A draw gives each entity an index into `levels`. `places` maps each column that moves to the
     entity of each row, so that row i shows `levels[draw[places[column][i]]]`. Returns the statistic
@@ -110,20 +110,20 @@ def _redone(
         raise InvalidInput("a stack must come before the steps that the null redoes")
     # Labels that the endpoint never names are not copied.
     named = {name.rpartition(".")[2].lower() for name in _names(endpoint.dump())}
-    unread = [c for c in sheet.planned if "." in c and c.split(".")[-1].lower() not in named]
-    frame = sheet.frame.drop(*unread, *places)
-    rows = len(sheet.frame)
+    unread = [c for c in frame.planned if "." in c and c.split(".")[-1].lower() not in named]
+    df = frame.df.drop(*unread, *places)
+    rows = len(frame.df)
     apart = (DRAW, *context.apart)
     most = _ROWS_AT_ONCE // rows
 
-    def redo(batch: Codes) -> Sheet:
+    def redo(batch: Codes) -> Frame:
         """The unit values under [draws, entities] labels, with the draws told apart by `DRAW`."""
         quiet = replace(context, apart=apart, excluded={}, comparisons=[])
-        copies = frame[np.tile(np.arange(rows), len(batch))].with_columns(
+        copies = df[np.tile(np.arange(rows), len(batch))].with_columns(
             pl.Series(DRAW, np.repeat(np.arange(len(batch)), rows)),
             *(levels.gather(batch[:, at].ravel()).alias(moved) for moved, at in places.items()),
         )
-        copied = replace(sheet, frame=copies, planned=sheet.planned - {*unread} | {DRAW})
+        copied = replace(frame, df=copies, planned=frame.planned - {*unread} | {DRAW})
         return run_steps(copied, endpoint, range(first_redone, len(endpoint.steps)), quiet)
 
     def unit_values(some: Codes) -> Iterator[Floats]:
@@ -137,7 +137,7 @@ def _redone(
             raise Undefined("some relabellings leave no rows")
         return values.reshape(len(batch), -1)
 
-    if local := LocalEffects.find(endpoint, sheet, first_redone, context, places, len(levels)):
+    if local := LocalEffects.find(endpoint, frame, first_redone, context, places, len(levels)):
         batches = rebatched(draws, _ROWS_AT_ONCE // len(local.cells))
         null = [local.means(batch, unit_values) for batch in batches]
     else:
@@ -163,34 +163,34 @@ def _reads(step: Spec, labels: dict[str, str]) -> bool:
 
 
 def _entity_of_rows(
-    sheet: Sheet, moved: str, owner: str, entities: pl.Series, labels: pl.Series
+    frame: Frame, moved: str, owner: str, entities: pl.Series, labels: pl.Series
 ) -> Ints:
     """For each row, the index in `entities` of the one that its column `owner` names.
 
     The row's column `moved` must hold that entity's entry of `labels`, or it cannot move with it.
     """
     known = {value: place for place, value in enumerate(entities)}
-    places = np.array([known.get(value, -1) for value in sheet.frame[sheet.column(owner)]])
-    shown = sheet.frame[sheet.column(moved)]
+    places = np.array([known.get(value, -1) for value in frame.df[frame.column(owner)]])
+    shown = frame.df[frame.column(moved)]
     if places.min() < 0 or labels.gather(places).to_list() != shown.to_list():
         raise InvalidInput(f"{moved} of {owner} is not {labels.name} of {entities.name}")
     return places
 
 
-def _statistics(units: Sheet, endpoint: Endpoint, curve: Curve, apart: list[str]) -> Floats:
+def _statistics(units: Frame, endpoint: Endpoint, curve: Curve, apart: list[str]) -> Floats:
     """The endpoint's statistic for each draw and point, which the columns `apart` tell apart. Means
     and accuracies are computed for all of them at once."""
     if endpoint.statistic.method in ("mean", "share"):
         values = units.numbers()
-        ids = group_ids(units.frame, apart)
+        ids = group_ids(units.df, apart)
         if endpoint.clusters:
-            clusters = group_ids(units.frame, [*apart, *map(units.column, endpoint.clusters)])
+            clusters = group_ids(units.df, [*apart, *map(units.column, endpoint.clusters)])
             values = group_means(values, clusters)
             ids = ids[first_rows(clusters)]
         return group_means(values, ids)
     spec = endpoint.statistic
     if isinstance(spec, Against) and spec.method == "accuracy":
-        right = units.frame[VALUE] == units.frame[units.column(spec.column)]
-        return group_means(right.cast(pl.Float64).to_numpy(), group_ids(units.frame, apart))
-    ordered = replace(units, frame=units.frame.sort([DRAW, *curve.keys]))
+        right = units.df[VALUE] == units.df[units.column(spec.column)]
+        return group_means(right.cast(pl.Float64).to_numpy(), group_ids(units.df, apart))
+    ordered = replace(units, df=units.df.sort([DRAW, *curve.keys]))
     return np.array([draw_sample(p, endpoint).statistic.estimate() for p in split(ordered, apart)])

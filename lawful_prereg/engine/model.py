@@ -24,6 +24,7 @@ _LOGIT_GAP = 2e-3
 """The relative error that rounding can explain in float32, with TF32 products."""
 _OUTLIER = 30
 """A coordinate is an outlier if it reaches this many times what the median coordinate does."""
+_ACCELERATOR_CHUNK_LOGITS = 1 << 26
 _CHUNK_LOGITS = {"cpu": 1 << 20}
 """Logits held at once: on a CPU, few enough to stay in its cache."""
 
@@ -143,7 +144,7 @@ class LanguageModel:
 
     def vocabulary_chunks(self, rows: int) -> list[slice]:
         """Cut the token ids into slices whose logits, for so many states, can be held at once."""
-        budget = _CHUNK_LOGITS.get(self.device.type, 1 << 26)
+        budget = _CHUNK_LOGITS.get(self.device.type, _ACCELERATOR_CHUNK_LOGITS)
         size = budget // max(rows, 256)
         size = max(size - size % 64, 256)
         return [slice(first, first + size) for first in range(0, len(self.head.weight), size)]

@@ -22,7 +22,7 @@ from lawful_prereg.engine.rounding import EPSILON, rounded_otherwise
 from lawful_prereg.engine.runner import TOLERANCE, Engine
 from lawful_prereg.measure.job import TOKENS, BaseJob, Gaps, ReadArrays, relative_distance
 from lawful_prereg.stats.arrays import Floats, Ints, group_means
-from lawful_prereg.stats.stream import Stream
+from lawful_prereg.stats.random_generator import RandomGenerator
 from lawful_prereg.store.records import Arrays
 
 _GROUP_FACTOR = 3
@@ -94,7 +94,7 @@ def compare_arrays(
     """
 
     def rebuilt(on: Engine) -> Iterator[tuple[str, Arrays, Arrays]]:
-        return job.rebuilt_arrays(on, read, Stream(seed, "replay arrays"))
+        return job.rebuilt_arrays(on, read, RandomGenerator(seed, "replay arrays"))
 
     suspects: dict[tuple[str, str], _Suspect] = {}
     for file, claimed, found in rebuilt(engine.plain):
@@ -161,7 +161,7 @@ class _Comparison:
         """Recompute all the rows on this engine, and judge their gaps against the noise."""
         found, gaps = self._recompute(self.job.fastest(engine), np.arange(len(self.rows)))
         if self.cap > _FLOOR:
-            shuffled = Stream("noise").uniform(len(self.rows)).argsort()
+            shuffled = RandomGenerator("noise").uniform(len(self.rows)).argsort()
             by_row, unscaled_noise = self._noise(np.sort(shuffled[:_NOISE_ROWS]), _DRAWS)
             noise = {name: _rms(by_row[name]) for name in gaps}
         else:  # In float32 the floor decides, so the noise is not worth a pass of the model.

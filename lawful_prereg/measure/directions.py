@@ -35,10 +35,10 @@ from lawful_prereg.spec.directions import (
     SealedDirection,
     ShuffledDirections,
 )
-from lawful_prereg.spec.lock import Lock, Table, unpack
+from lawful_prereg.spec.lock import Lock, TablePlan, unpack
 from lawful_prereg.spec.measurements import Steering
 from lawful_prereg.stats.arrays import Floats
-from lawful_prereg.stats.stream import Stream
+from lawful_prereg.stats.random_generator import RandomGenerator
 from lawful_prereg.store.records import Arrays
 
 
@@ -48,7 +48,7 @@ def vector_name(direction: str, layer: int | str) -> str:
 
 
 def build_directions(
-    engine: Engine, lock: Lock, table: Table, spec: Steering, lenses: Lenses
+    engine: Engine, lock: Lock, table: TablePlan, spec: Steering, lenses: Lenses
 ) -> Arrays:
     """Build every direction that a table needs, for each layer that it edits.
 
@@ -121,7 +121,7 @@ def _states(engine: Engine, prompts: list[PromptSpan], points: list[Point]) -> I
     spans = [(unpack(ids), range(*span)) for ids, *span in prompts]
     size = max(CHUNK_TOKENS // max(len(tokens) for tokens, _ in spans), 1)
     for first in range(0, len(spans), size):
-        yield span_means(engine, spans[first : first + size], points)[0]
+        yield span_means(engine, spans[first : first + size], points)
 
 
 def _concept_gradient(
@@ -149,7 +149,7 @@ def _stored_width(engine: Engine, points: list[Point]) -> int:
 
 
 def _differences(
-    engine: Engine, lock: Lock, table: Table, recipe: DifferenceOfMeans, points: list[Point]
+    engine: Engine, lock: Lock, table: TablePlan, recipe: DifferenceOfMeans, points: list[Point]
 ) -> dict[str, Floats]:
     """The mean state of the high prompts less that of the low, under the true labels and under
     every shuffle of them, all from one pass over the prompts.
@@ -158,14 +158,15 @@ def _differences(
     """
     resolved = table.job["directions"]
     sides: ResolvedDifference = resolved[recipe.id]
-    high, low = sides["high"], sides["low"]
+    high = sides["high"]
+    low = sides["low"]
     labellings = {recipe.id: np.array([[True] * len(high) + [False] * len(low)])}
     for other in lock.directions:
         shuffles = isinstance(other, ShuffledDirections) and other.of == recipe.id
         if shuffles and other.id in resolved:
             units = Units.from_job(resolved[other.id])
-            stream = Stream(lock.protocol.seed, "direction", other.id)
-            labellings[other.id] = units.shuffles(len(other.members()), stream)
+            rng = RandomGenerator(lock.protocol.seed, "direction", other.id)
+            labellings[other.id] = units.shuffles(len(other.members()), rng)
 
     is_high = np.concatenate(list(labellings.values()))  # [all members, prompts]
     high_count = is_high.sum(axis=1, keepdims=True)
@@ -198,7 +199,9 @@ def _random(
         width = width_at(engine.model, point)
         vectors = at_point[:, :width]  # A view, which is filled in place.
         for index, vector in enumerate(vectors):
-            vector[:] = Stream(seed, "direction", recipe.id, index, point.layer).normal(width)
+            vector[:] = RandomGenerator(seed, "direction", recipe.id, index, point.layer).normal(
+                width
+            )
         if others:
             span = np.stack(others).astype(np.float64)[:, :width]
             _, singular_values, basis = np.linalg.svd(span, full_matrices=False)

@@ -24,8 +24,8 @@ from lawful_prereg.measure.lenses import DIRECT, RAW, lens_file
 from lawful_prereg.measure.planning import Planning, computed_table
 from lawful_prereg.spec.layers import LayerSet
 from lawful_prereg.spec.lenses import FitLens
-from lawful_prereg.spec.lock import Axis, Column, Lock, Table, TokenIds, pack, unpack
-from lawful_prereg.stats.stream import Stream
+from lawful_prereg.spec.lock import Axis, Column, Lock, TablePlan, TokenIds, pack, unpack
+from lawful_prereg.stats.random_generator import RandomGenerator
 from lawful_prereg.store.records import Arrays
 
 
@@ -41,7 +41,7 @@ class FitFields(JobFields):
     """Each row's record."""
 
 
-def plan(spec: FitLens, planning: Planning) -> Table:
+def plan(spec: FitLens, planning: Planning) -> TablePlan:
     """The table of a `fit_lens`: one row for each fit and record."""
     blocks = planning.model["blocks"]
     d_model = planning.model["width"]
@@ -103,7 +103,7 @@ class FitLensJob(BaseJob):
 
     def _probed_output(self, row: int) -> int:
         """Which row of the lowest layer's Jacobian this table row keeps as its `probe`."""
-        draw = Stream(self.lock.protocol.seed, "probe", row).uniform(1)[0]
+        draw = RandomGenerator(self.lock.protocol.seed, "probe", row).uniform(1)[0]
         return int(draw * self.model.width)
 
     def _by_layer(self, matrices: Tensor) -> Arrays:
@@ -145,11 +145,11 @@ class FitLensJob(BaseJob):
         return engine.plain
 
     def rebuilt_arrays(
-        self, engine: Engine, read: ReadArrays, stream: Stream
+        self, engine: Engine, read: ReadArrays, rng: RandomGenerator
     ) -> Iterator[tuple[str, Arrays, Arrays]]:
         """Rebuild two random rows of the matrices of one random shard from the model, and each
         lens from its stored shards."""
-        draws = stream.uniform(3) * [len(self.table.chunks), self.model.width, self.model.width]
+        draws = rng.uniform(3) * [len(self.table.chunks), self.model.width, self.model.width]
         chunk, *outputs = draws.astype(int).tolist()
         jacobians = [self._jacobians(engine, row, outputs) for row in self.table.span(chunk)]
         shard = read(_shard_file(chunk)) or {}

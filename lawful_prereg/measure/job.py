@@ -11,9 +11,9 @@ from pydantic import BaseModel, ConfigDict
 
 from lawful_prereg.engine.runner import Engine
 from lawful_prereg.measure.lenses import Lenses
-from lawful_prereg.spec.lock import Lock, Table
+from lawful_prereg.spec.lock import Lock, TablePlan
 from lawful_prereg.stats.arrays import Floats
-from lawful_prereg.stats.stream import Stream
+from lawful_prereg.stats.random_generator import RandomGenerator
 from lawful_prereg.store.records import FITTED, Arrays
 
 Kind = TypeVar("Kind")
@@ -35,7 +35,7 @@ class JobFields(BaseModel):
     model_config = ConfigDict(frozen=True, extra="ignore")
 
     @classmethod
-    def of(cls, table: Table) -> Self:
+    def of(cls, table: TablePlan) -> Self:
         """Parse these keys from a table."""
         return cls.model_validate(table.job)
 
@@ -86,11 +86,11 @@ class BaseJob(ABC):
         return iter(())
 
     def rebuilt_arrays(
-        self, engine: Engine, read: ReadArrays, stream: Stream
+        self, engine: Engine, read: ReadArrays, rng: RandomGenerator
     ) -> Iterator[tuple[str, Arrays, Arrays]]:
         """For each stored file of arrays: its name, what it holds and what `engine` gives.
 
-        A job that cannot afford to rebuild them all draws a sample with `stream`.
+        A job that cannot afford to rebuild them all draws a sample with `rng`.
         """
         yield FITTED, read(FITTED) or {}, self.fit(engine)
 

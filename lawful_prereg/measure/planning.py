@@ -11,7 +11,7 @@ from lawful_prereg.measure.resolved import ModelFacts, ResolvedRecipe
 from lawful_prereg.spec.base import MAX_ROWS, Labels
 from lawful_prereg.spec.directions import Direction
 from lawful_prereg.spec.lenses import FitLens
-from lawful_prereg.spec.lock import Axis, Column, Design, PinnedLens, Table
+from lawful_prereg.spec.lock import Axis, Column, Design, PinnedLens, TablePlan
 from lawful_prereg.spec.measurements import ColumnType, Position
 from lawful_prereg.spec.prompts import Answers, Item
 from lawful_prereg.spec.protocol import Use
@@ -51,7 +51,7 @@ class Planning(Protocol):
     design: Design
     items: list[Item]
     """Every prompt of the manifests."""
-    tables: dict[str, Table]
+    tables: dict[str, TablePlan]
     """The tables of the measurements before this one."""
     model: ModelFacts
 
@@ -107,7 +107,7 @@ class Planning(Protocol):
     def lens(self, name: str, layers: list[int]) -> PinnedLens:
         """A lens that is declared or was fitted before, which must have these layers."""
 
-    def offer_lens(self, spec: FitLens, table: Table) -> None:
+    def offer_lens(self, spec: FitLens, table: TablePlan) -> None:
         """Make the lens that a measurement fits known to the measurements after it."""
 
     def corpus_records(self, spec: FitLens) -> tuple[list[list[Record]], dict[str, Any]]:
@@ -116,15 +116,15 @@ class Planning(Protocol):
 
 def computed_table(
     planning: Planning, axes: list[Axis], values: Mapping[str, ColumnType | Column], **fields: Any
-) -> Table:
+) -> TablePlan:
     """A table that the planned model computes, with these axes and value columns.
 
-    `fields` are further fields of `Table`. Without `chunks`, it has none yet.
+    `fields` are further fields of `TablePlan`. Without `chunks`, it has none yet.
     """
     planned = [name for axis in axes for name in (*axis.keys, *axis.labels)]
     design = planning.design if "prompt" in planned else Design()
     doses: dict[str, ColumnType] = {"dose": "number"} if "dose" in planned else {}
-    return Table(
+    return TablePlan(
         axes=axes,
         columns=describe_columns(axes, {**doses, **values}),
         design=design.with_repeats(*(name for name in planned if name in _REPEATS)),

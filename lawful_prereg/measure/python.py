@@ -13,7 +13,7 @@ from lawful_prereg.errors import InvalidInput, hint, show
 from lawful_prereg.measure.planning import Planning, prompt_axis
 from lawful_prereg.measure.table import declared_table
 from lawful_prereg.spec.base import Spec
-from lawful_prereg.spec.lock import Column, Design, Table
+from lawful_prereg.spec.lock import Column, Design, TablePlan
 from lawful_prereg.spec.measurements import Python
 
 
@@ -47,7 +47,7 @@ class PythonInputs(Spec):
     """For each STUDY/MEASUREMENT that it reads, the binding of the sealed attempt."""
 
 
-def plan(spec: Python, planning: Planning) -> Table:
+def plan(spec: Python, planning: Planning) -> TablePlan:
     """Plan the declared rows, for each prompt if the spec asks for that, and pin what they read."""
     fields: dict[str, Any] = {"provenance": "code", "use": "test"}
     leading_axes = []
@@ -77,7 +77,7 @@ def _require_computed_before(names: list[str], planning: Planning) -> None:
             )
 
 
-def _require_donors_are_prompts(table: Table, planning: Planning) -> None:
+def _require_donors_are_prompts(table: TablePlan, planning: Planning) -> None:
     if unknown := set(table.levels("donor")) - {item.id for item in planning.items}:
         raise InvalidInput(
             f"the key donor holds prompts' ids, and {show(min(map(str, unknown)))} is none; "
@@ -92,7 +92,7 @@ def _design_with_prompts(spec: Python, declared: Design, of_prompts: Design) -> 
     return of_prompts.with_repeats(*declared.repeats).model_copy(update={"family": family})
 
 
-def checked_columns(returned: Any, table: Table, rows: int) -> dict[str, list[Any]]:
+def checked_columns(returned: Any, table: TablePlan, rows: int) -> dict[str, list[Any]]:
     """Turn what the function returned, a mapping or any library's data frame, into lists of plain
     values. Refuse it unless it has just the table's value columns, each of `rows` valid cells."""
     if not isinstance(returned, Mapping) and not hasattr(returned, "columns"):
@@ -136,7 +136,7 @@ def _fits(cell: Any, column: Column) -> bool:
     return type(cell) is str or abs(cell) < 2**53
 
 
-def distance(table: Table, stored: pl.DataFrame, found: dict[str, list[Any]]) -> float:
+def distance(table: TablePlan, stored: pl.DataFrame, found: dict[str, list[Any]]) -> float:
     """The largest |stored − found| / max(|found|, 1) in the table's number columns. It is infinite
     if any other value column differs at all."""
     gaps = [0.0]

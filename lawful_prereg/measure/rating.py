@@ -3,18 +3,18 @@
 import polars as pl
 
 from lawful_prereg.checks.rehearsal import rehearse
-from lawful_prereg.endpoints.sheet import VALUE
+from lawful_prereg.endpoints.frame import VALUE
 from lawful_prereg.errors import InvalidInput, Problems
 from lawful_prereg.measure.planning import Planning, describe_columns
 from lawful_prereg.spec.endpoints import Endpoint, EndpointSet
 from lawful_prereg.spec.inference import Against
-from lawful_prereg.spec.lock import Axis, Column, Design, Table
+from lawful_prereg.spec.lock import Axis, Column, Design, TablePlan
 from lawful_prereg.spec.rating import Rating
 
 _OWN_COLUMNS = {"set", "pass", "label", "confidence", "rater"}
 
 
-def plan(spec: Rating, planning: Planning) -> Table:
+def plan(spec: Rating, planning: Planning) -> TablePlan:
     """Plan a row for each set of texts and each pass of the raters.
 
     The sets are found by rehearsing `spec.sets` as an accuracy endpoint, which checks just what
@@ -32,20 +32,20 @@ def plan(spec: Rating, planning: Planning) -> Table:
     if problems.found:
         raise InvalidInput(*(problem.removeprefix("endpoint ") for problem in problems.found))
     curve = rehearsal.evaluations[sets.id].curve
-    frame = curve.sheet.frame
-    (truth,) = curve.sheet.keys([spec.truth])
-    if frame[VALUE].dtype != pl.String or frame[truth].n_unique() < 2:
+    df = curve.frame.df
+    (truth,) = curve.frame.keys([spec.truth])
+    if df[VALUE].dtype != pl.String or df[truth].n_unique() < 2:
         raise InvalidInput("the sets must be texts, and truth a label with several text levels")
-    if clash := sorted(_OWN_COLUMNS & curve.sheet.planned):
+    if clash := sorted(_OWN_COLUMNS & curve.frame.planned):
         raise InvalidInput(f"sets: the column {clash[0]} is also one of a rating's own; rename it")
-    known = frame.select(sorted(curve.sheet.planned)).to_dict(as_series=False)
+    known = df.select(sorted(curve.frame.planned)).to_dict(as_series=False)
     axes = [
-        Axis(keys={"set": list(range(len(frame)))}, labels=known),
+        Axis(keys={"set": list(range(len(df)))}, labels=known),
         Axis(keys={"pass": list(range(1, spec.passes + 1))}),
     ]
-    label = Column(type="string", levels=frame[truth].unique().sort().to_list())
+    label = Column(type="string", levels=df[truth].unique().sort().to_list())
     source = planning.tables[spec.sets.from_].design
-    return Table(
+    return TablePlan(
         axes=axes,
         columns=describe_columns(axes, {"label": label, "confidence": "number", "rater": "string"}),
         design=Design(
@@ -53,6 +53,6 @@ def plan(spec: Rating, planning: Planning) -> Table:
             family=source.family if source.family in known else None,
         ),
         provenance="attached",
-        chunks=[len(frame) * spec.passes],
+        chunks=[len(df) * spec.passes],
         job={"keys": curve.keys, "carried": rehearsal.contexts[sets.id].carried},
     )

@@ -15,7 +15,7 @@ from lawful_prereg.measure.planning import Planning
 from lawful_prereg.measure.tasks.base import Task, TaskInputs
 from lawful_prereg.spec import circuit, measurements
 from lawful_prereg.spec.lenses import FitLens
-from lawful_prereg.spec.lock import Lock, Table
+from lawful_prereg.spec.lock import Lock, TablePlan
 from lawful_prereg.spec.measurements import Measurement
 from lawful_prereg.spec.rating import Rating
 
@@ -31,7 +31,7 @@ class AnyPlanning(Planning, LawPlanning, Protocol):
 class Implementation:
     """How one measurement is planned and computed."""
 
-    plan: Callable[[AnyPlanning], Table]
+    plan: Callable[[AnyPlanning], TablePlan]
     """Resolves the measurement into its table, with no forward pass."""
     make_task: Callable[[TaskInputs], Task] | None
     """None if the rows are gathered elsewhere, and attached."""

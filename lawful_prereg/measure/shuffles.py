@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lawful_prereg.measure.resolved import ResolvedShuffles
-from lawful_prereg.stats.stream import Stream
+from lawful_prereg.stats.random_generator import RandomGenerator
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Units:
         balanced = all(cells[block, True] == cells[block, False] for block in sizes)
         return (total // 2 if balanced else total) - 1
 
-    def shuffles(self, count: int, stream: Stream) -> NDArray[np.bool_]:
+    def shuffles(self, count: int, rng: RandomGenerator) -> NDArray[np.bool_]:
         """[count, prompts]: which prompts are high in each of `count` other arrangements.
 
         They are drawn uniformly without replacement, each in a random one of its two mirror
@@ -66,7 +66,7 @@ class Units:
         in_block_order = observed[np.argsort(blocks, kind="stable")]
         drawn = {_up_to_mirror(observed): observed}
         while len(drawn) <= count:
-            shuffled_within_blocks = np.lexsort((stream.uniform(len(blocks)), blocks))
+            shuffled_within_blocks = np.lexsort((rng.uniform(len(blocks)), blocks))
             sides = np.empty_like(observed)
             sides[shuffled_within_blocks] = in_block_order
             drawn.setdefault(_up_to_mirror(sides), sides)

@@ -5,20 +5,20 @@ from typing import Any
 from lawful_prereg.errors import InvalidInput, hint, show
 from lawful_prereg.measure.planning import Planning, describe_columns, labelled_axis, type_of
 from lawful_prereg.spec.base import Scalar, repeated
-from lawful_prereg.spec.lock import Axis, Column, Design, Table
+from lawful_prereg.spec.lock import Axis, Column, Design, TablePlan
 from lawful_prereg.spec.measurements import Attached, ColumnType, Declared
 from lawful_prereg.spec.prompts import as_text
 
 _REPEATS = ("layer", "dose", "fit", "order", "answer_order")
 
 
-def plan(spec: Attached, planning: Planning) -> Table:
+def plan(spec: Attached, planning: Planning) -> TablePlan:
     """Plan the declared rows as one chunk, which `lawful attach` stores."""
     table = declared_table(spec, [])
     return table.model_copy(update={"chunks": [table.rows]})
 
 
-def declared_table(spec: Declared, leading_axes: list[Axis]) -> Table:
+def declared_table(spec: Declared, leading_axes: list[Axis]) -> TablePlan:
     """A table of the spec's declared rows, repeated for each row of the `leading_axes`.
 
     It is marked as attached and has no chunks yet.
@@ -45,7 +45,7 @@ def declared_table(spec: Declared, leading_axes: list[Axis]) -> Table:
     if clash := sorted((set(planned) - keys.keys()) & declared.keys()):
         raise InvalidInput(f"{clash[0]} is both a column and a label")
     design = _design(spec, planned)
-    return Table(
+    return TablePlan(
         axes=axes,
         columns=describe_columns(axes, declared),
         design=design,

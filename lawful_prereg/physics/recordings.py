@@ -14,7 +14,7 @@ from lawful_prereg.physics.doppler import DopplerLaw
 from lawful_prereg.physics.law import Array
 from lawful_prereg.physics.motion import read_array, read_capture, scene
 from lawful_prereg.spec.laws import ArrayFiles, Doppler, LawSpec, MotionFiles, Source, Walkers
-from lawful_prereg.stats.sketch import drawn_from, row_hashes, sketch
+from lawful_prereg.stats.minhash import drawn_from, minhash, row_hashes
 
 Locate = Callable[[str], Path]
 """Gives the path of a file of the workspace."""
@@ -89,7 +89,7 @@ def _read_array_file(file: str, locate: Locate) -> Recording:
     rows = data.reshape(len(data), -1)
     length = min(math.ceil(_RUN / rows.shape[1]), len(rows))
     runs = np.lib.stride_tricks.sliding_window_view(rows, length, axis=0)
-    return Recording(PurePosixPath(file).stem, data, sketch(runs.reshape(len(runs), -1)))
+    return Recording(PurePosixPath(file).stem, data, minhash(runs.reshape(len(runs), -1)))
 
 
 def _read_motion_file(file: str, locate: Locate, source: MotionFiles, law: Doppler) -> Recording:
@@ -121,4 +121,4 @@ def _motion_minhash(positions: Array) -> str:
     samples = positions.reshape(-1, 3)
     seen = samples[np.isfinite(samples[:, 0])]
     tenths_of_mm = np.rint(np.abs(seen) * 1e4)
-    return sketch(np.sort(tenths_of_mm, axis=-1))
+    return minhash(np.sort(tenths_of_mm, axis=-1))

@@ -4,7 +4,7 @@ import numpy as np
 
 from lawful_prereg.physics.law import Array
 from lawful_prereg.spec.laws import Walkers
-from lawful_prereg.stats.stream import Stream
+from lawful_prereg.stats.random_generator import RandomGenerator
 
 POINTS = ["head", "trunk", "left_arm", "right_arm", "left_leg", "right_leg"]
 _HEIGHT = np.array([0.94, 0.69, 0.65, 0.65, 0.24, 0.24])
@@ -18,10 +18,10 @@ _NEAREST = 3.0
 def walk(spec: Walkers, number: int, rate: float) -> Array:
     """Simulate the walker `number` at `rate` frames a second: [frames, 6, 3] in metres, z up, from
     a radar that looks along +x. Stored studies depend on the order of the random draws."""
-    stream = Stream("walker", spec.seed, number)
+    rng = RandomGenerator("walker", spec.seed, number)
 
     def between(low: float, high: float) -> float:
-        return low + (high - low) * float(stream.uniform(1)[0])
+        return low + (high - low) * float(rng.uniform(1)[0])
 
     time = np.arange(round(spec.seconds * rate))[:, None] / rate - spec.seconds / 2
     speed = between(*spec.speed)
@@ -45,12 +45,12 @@ def walk(spec: Walkers, number: int, rate: float) -> Array:
     # Each point in the walker's own axes, [frames, 6], with a small fixed offset of its own.
     acceleration = between(-0.1, 0.1) * time**2 / spec.seconds
     forward = speed * (time + acceleration + (swing + surge) / pace)
-    forward = forward + 0.1 * (stream.uniform(6) - 0.5)
+    forward = forward + 0.1 * (rng.uniform(6) - 0.5)
     sideways = stature * _SIDE * between(0.8, 1.2) + between(0, 0.02) * speed * np.sin(phase)
     bounce = between(0.005, 0.025) * speed * np.cos(2 * phase)
     radar_height = between(0.8, 1.2)
     up = stature * _HEIGHT + bounce - radar_height
-    up = up + 0.06 * (stream.uniform(6) - 0.5)
+    up = up + 0.06 * (rng.uniform(6) - 0.5)
 
     # Places on the ground are x + iy, so that multiplying by exp(i × angle) rotates them.
     centre = (_NEAREST + speed * spec.seconds / 2 + between(0, 5)) * np.exp(1j * azimuth)

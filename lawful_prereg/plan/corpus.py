@@ -15,7 +15,7 @@ from lawful_prereg.plan.earlier import Earlier
 from lawful_prereg.seal.canonical import digest_file, read_text
 from lawful_prereg.seal.layout import inside
 from lawful_prereg.spec.lenses import Corpus, FitLens
-from lawful_prereg.stats.stream import Stream
+from lawful_prereg.stats.random_generator import RandomGenerator
 from lawful_prereg.store.tabular import MAX_TABLE_BYTES, read_rows
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ def choose_records(
     numbers = np.array(list(texts), dtype=np.int64)
     fits = []
     for seed in spec.seeds:
-        order = numbers[np.argsort(Stream(seed, "corpus").uniform(len(numbers)))].tolist()
+        order = numbers[np.argsort(RandomGenerator(seed, "corpus").uniform(len(numbers)))].tolist()
         fit = list(_first_usable(spec, ((n, texts[n]) for n in order), encoder))
         if len(fit) < spec.records:
             raise InvalidInput(

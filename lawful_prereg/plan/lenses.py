@@ -155,7 +155,8 @@ def _weights_by_neuronpedia(text: str, file: str, model: PinnedModel) -> list[st
     named = config.get("hf_model_name") if isinstance(config, dict) else None
     if not isinstance(named, str):
         raise InvalidInput(f"{file}: needs hf_model_name, the model that the lens was fitted on")
-    theirs, ours = named.lower(), model.id.lower()
+    theirs = named.lower()
+    ours = model.id.lower()
     if not (model.commit and "/" in theirs and "/" in ours):  # A folder or an alias has no owner.
         theirs, ours = Path(theirs).name, Path(ours).name
     if theirs != ours:

@@ -17,7 +17,7 @@ from lawful_prereg.spec.circuit import Circuit, TorchModel
 from lawful_prereg.spec.input_checks import InputCheck
 from lawful_prereg.spec.laws import PythonLaw
 from lawful_prereg.spec.lenses import FitLens
-from lawful_prereg.spec.lock import Encoding, Finding, Lock, PinnedModel, Table, pack
+from lawful_prereg.spec.lock import Encoding, Finding, Lock, PinnedModel, TablePlan, pack
 from lawful_prereg.spec.measurements import Measurement, Python
 from lawful_prereg.spec.protocol import LanguageModel, Protocol
 from lawful_prereg.spec.rating import Rating
@@ -101,7 +101,7 @@ def _plan_measurement(name: str, planner: Planner, model: str) -> None:
     planner.tables[name] = table
 
 
-def _tables_for_lock(planner: Planner, model: str) -> dict[str, Table]:
+def _tables_for_lock(planner: Planner, model: str) -> dict[str, TablePlan]:
     """One model's tables under their names in the lock. In a study of several models, a table
     that uses the model is named MEASUREMENT--MODEL."""
     if not planner.protocol.models:
@@ -141,7 +141,9 @@ def _require_same_spelling(planners: dict[str, Planner], problems: Problems) -> 
                 )
 
 
-def _require_fits_several(spec: Measurement, table: Table, planner: Planner, model: str) -> None:
+def _require_fits_several(
+    spec: Measurement, table: TablePlan, planner: Planner, model: str
+) -> None:
     """Refuse a measurement that a study of several models cannot make."""
     if table.lenses or isinstance(spec, FitLens):
         raise InvalidInput("a lens belongs to one model; give each model a study of its own")
@@ -153,7 +155,7 @@ def _require_fits_several(spec: Measurement, table: Table, planner: Planner, mod
         raise InvalidInput("it uses no model, so it has one table for all; remove its overrides")
 
 
-def _tables_read(table: Table, planner: Planner) -> list[str]:
+def _tables_read(table: TablePlan, planner: Planner) -> list[str]:
     """Among several models, a table reads its own model's rows or, if it has none, all models'."""
     models = [table.model] if table.model else sorted(planner.protocol.models)
     names = []
@@ -174,7 +176,7 @@ def _as_overridden(draft: Draft, model: str) -> Draft:
     return replace(draft, prompts=prompts, layers=draft.layers | overrides.layers)
 
 
-def _require_alike(tables: dict[str, Table], problems: Problems) -> None:
+def _require_alike(tables: dict[str, TablePlan], problems: Problems) -> None:
     """Refuse a measurement whose tables have different columns on different models."""
     shapes: dict[str, object] = {}
     for table in tables.values():

@@ -8,8 +8,8 @@ from typing import Any, cast
 
 import polars as pl
 
+from lawful_prereg.endpoints.frame import Frame
 from lawful_prereg.endpoints.matching import matches
-from lawful_prereg.endpoints.sheet import Sheet
 from lawful_prereg.errors import InvalidInput, Problems, hint, show
 from lawful_prereg.measure.planning import AnswerIds, Prompt, Record, describe_columns, prompt_axis
 from lawful_prereg.measure.resolved import ModelFacts, ResolvedRecipe
@@ -25,7 +25,7 @@ from lawful_prereg.spec.directions import Direction
 from lawful_prereg.spec.input_checks import InputCheck
 from lawful_prereg.spec.layers import LayerSet
 from lawful_prereg.spec.lenses import FitLens
-from lawful_prereg.spec.lock import Axis, Design, Finding, PinnedLens, PinnedModel, Table, pack
+from lawful_prereg.spec.lock import Axis, Design, Finding, PinnedLens, PinnedModel, TablePlan, pack
 from lawful_prereg.spec.measurements import Marker, Position
 from lawful_prereg.spec.prompts import Answers, merged_synonyms
 from lawful_prereg.spec.protocol import LanguageModel, Use
@@ -55,7 +55,7 @@ class Planner:
         self.prompts: list[Prompt] = []
         self.layer_sets: dict[str, list[int]] = {}
         self.cohorts: dict[str, list[Prompt]] = {}
-        self.tables: dict[str, Table] = {}
+        self.tables: dict[str, TablePlan] = {}
         self.items = draft.items
         self.recipes: dict[str, Direction] = {}
         self.lenses: dict[str, PinnedLens] = {}
@@ -131,11 +131,11 @@ class Planner:
         return [prompt for prompt, yes in zip(self.prompts, chosen, strict=True) if yes]
 
     @cached_property
-    def _labels(self) -> Sheet:
+    def _labels(self) -> Frame:
         """The prompts' ids and labels, with one row for each prompt."""
         axis = prompt_axis(self.prompts)
         types = {name: DTYPES[c.type] for name, c in describe_columns([axis], {}).items()}
-        return Sheet(pl.DataFrame(axis.keys | axis.labels, schema=types), frozenset(types))
+        return Frame(pl.DataFrame(axis.keys | axis.labels, schema=types), frozenset(types))
 
     def _design(self) -> Design:
         """Which of the prompts' labels are families, answer orders, factors and nuisances."""
@@ -228,7 +228,8 @@ class Planner:
     def example(self) -> dict[str, Any]:
         """One whole prompt as the model reads it, with its last tokens and its answers' tokens."""
         prompt, (positive, negative) = self.answered or (self.prompts[0], [[], []])
-        before, after = prompt.ids[: prompt.start], prompt.ids[prompt.stop :]
+        before = prompt.ids[: prompt.start]
+        after = prompt.ids[prompt.stop :]
         return {
             "prompt": prompt.item.id,
             "text": self.spell(before) + prompt.text + self.spell(after),
@@ -270,7 +271,7 @@ class Planner:
         problems.raise_any()
         return self.lenses[name]
 
-    def offer_lens(self, spec: FitLens, table: Table) -> None:
+    def offer_lens(self, spec: FitLens, table: TablePlan) -> None:
         """Make the lens that a measurement fits known to the measurements after it."""
         if spec.id in self.draft.protocol.lenses:
             raise InvalidInput(f"id: `lenses` has a lens named {spec.id} too")

@@ -26,7 +26,7 @@ def _membership_grid(circuits: list[FoundCircuit], components: list[str]) -> Gri
     """Components by taus, with 1 where a component is in that tau's circuit."""
     values = [[int(name in circuit["components"]) for circuit in circuits] for name in components]
     taus = [level(circuit["tau"]) for circuit in circuits]
-    return Grid("tau", "component", taus, components, values, "")
+    return Grid(x="tau", y="component", columns=taus, rows=components, values=values, scale="")
 
 
 def _pooled_charts(rows: list[Row]) -> Iterator[Chart]:
@@ -47,7 +47,14 @@ def _pooled_charts(rows: list[Row]) -> Iterator[Chart]:
         yield _by_tau([row for row in rows if row["delta_suf"] is not None])
     if parts := defined("delta_qk", "delta_val", "delta_both"):
         values = [[row[part] for part in parts] for row in rows]
-        grid = Grid("patched", "head", parts, _marked(rows, "head"), values, "score lost")
+        grid = Grid(
+            x="patched",
+            y="head",
+            columns=parts,
+            rows=_marked(rows, "head"),
+            values=values,
+            scale="score lost",
+        )
         caption = "The score lost when a head's pattern, values or both are patched."
         yield Chart("attention", f"{caption} A star marks the circuit.", [grid])
     if defined("r2"):

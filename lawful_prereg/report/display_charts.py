@@ -8,8 +8,8 @@ import numpy as np
 import polars as pl
 
 from lawful_prereg.endpoints.context import Context
+from lawful_prereg.endpoints.frame import OTHER, VALUE, meanings
 from lawful_prereg.endpoints.pipeline import run_steps
-from lawful_prereg.endpoints.sheet import OTHER, VALUE, meanings
 from lawful_prereg.endpoints.steps.word_lists import SHOWN
 from lawful_prereg.report.charts import Chart, Curves, Series, Stream, each_group
 from lawful_prereg.report.endpoint_charts import endpoint_chart
@@ -120,7 +120,7 @@ def _graph(
     if not picks or endpoint.over or any(isinstance(s, Join) for s in endpoint.steps[picks[-1] :]):
         return []
     context = Context.of(lock, load, endpoint.id)
-    frame = run_steps(context.source(endpoint), endpoint, range(picks[-1] + 1), context).frame
+    frame = run_steps(context.source(endpoint), endpoint, range(picks[-1] + 1), context).df
     if not {"prompt", OTHER} <= {*frame.columns}:
         return []
     edges = frame.select("prompt", OTHER).unique(maintain_order=True).rows()

@@ -5,8 +5,8 @@ from typing import cast
 
 import polars as pl
 
+from lawful_prereg.endpoints.frame import VALUE, meanings
 from lawful_prereg.endpoints.matching import among
-from lawful_prereg.endpoints.sheet import VALUE, meanings
 from lawful_prereg.endpoints.steps.word_lists import SHOWN
 from lawful_prereg.report.charts import Chart, Curves, Grid, Panel, Series, Span, Strip, Strips
 from lawful_prereg.report.tables import interval
@@ -175,7 +175,11 @@ def _counts(units: pl.DataFrame, column: str, what: str) -> Grid:
     few = max(len(rows), len(columns)) <= _MOST_ROWS
     texts = [[str(count) for count in row] for row in counts] if few else []
     names = list(map(level, columns)), list(map(level, rows))
-    return Grid(what, column, *names, counts, "" if few else "units", texts)
+    across, down = names
+    scale = "" if few else "units"
+    return Grid(
+        x=what, y=column, columns=across, rows=down, values=counts, scale=scale, texts=texts
+    )
 
 
 def _sides_along(statistic: inference.TwoGroups, units: pl.DataFrame, over: str) -> Panel:

@@ -6,10 +6,10 @@ from typing import Any
 
 import polars as pl
 
-from lawful_prereg.endpoints.sheet import meanings
+from lawful_prereg.endpoints.frame import meanings
 from lawful_prereg.report.charts import Chart, Curves, Grid, Panel, Series, each_group
 from lawful_prereg.report.text import level
-from lawful_prereg.spec.lock import Lock, Table
+from lawful_prereg.spec.lock import Lock, TablePlan
 from lawful_prereg.spec.steps import Multiply, Pipeline
 
 _MOST_LINES = 10
@@ -44,12 +44,12 @@ def measurement_charts(lock: Lock, name: str, load: Callable[[], pl.DataFrame]) 
     return [Chart(f"measurement.{name}.{c.name}", c.caption, c.panels) for c in charts]
 
 
-def _is_scale(table: Table, key: str) -> bool:
+def _is_scale(table: TablePlan, key: str) -> bool:
     """Whether a key is numeric and has several levels, so that it can be an axis."""
     return len(table.levels(key)) > 1 and table.columns[key].type in ("number", "integer")
 
 
-def _varying(table: Table, *keys: str) -> list[str]:
+def _varying(table: TablePlan, *keys: str) -> list[str]:
     """Those of the keys that have several levels."""
     return [key for key in keys if len(table.levels(key)) > 1]
 
@@ -65,14 +65,14 @@ def _line(label: str, frame: pl.DataFrame, x: str, value: pl.Expr) -> Series:
     return Series(label, means[x].to_list(), means[_MEAN].to_list())
 
 
-def _over(table: Table, *shown: str) -> str:
+def _over(table: TablePlan, *shown: str) -> str:
     """For a caption, the keys that are averaged over and not `shown`: " over every prompt (12)"."""
     rest = [key for key in _varying(table, *table.keys) if key not in shown]
     counts = [f"every {key} ({len(table.levels(key)):,})" for key in rest]
     return f" over {' and '.join(counts)}" if counts else ""
 
 
-def _signs(table: Table, readers: Sequence[Pipeline]) -> list[str]:
+def _signs(table: TablePlan, readers: Sequence[Pipeline]) -> list[str]:
     """The prompt label by which an endpoint multiplies the value, as a list of one or none. Its
     levels are drawn apart, since a mean across them would cancel."""
     steps = [step for pipeline in readers for step in pipeline.steps if isinstance(step, Multiply)]
@@ -81,7 +81,7 @@ def _signs(table: Table, readers: Sequence[Pipeline]) -> list[str]:
 
 
 def _dose_response(
-    frame: pl.DataFrame, table: Table, value: str, readers: Sequence[Pipeline]
+    frame: pl.DataFrame, table: TablePlan, value: str, readers: Sequence[Pipeline]
 ) -> Iterator[Chart]:
     """For each direction, the change in `value` against the dose, and the highest dose's contrast
     with the lowest against the layer. `readers` are the pipelines that read the table."""
@@ -141,7 +141,7 @@ def _legible(series: list[Series]) -> list[Series]:
 
 
 def _layer_curves(
-    frame: pl.DataFrame, table: Table, value: str, readers: Sequence[Pipeline]
+    frame: pl.DataFrame, table: TablePlan, value: str, readers: Sequence[Pipeline]
 ) -> Iterator[Chart]:
     """The mean `value` (the median, of ranks) by layer, with a line for each lens, direction or
     site."""
@@ -153,7 +153,7 @@ def _layer_curves(
     def panel(title: str, rows: pl.DataFrame) -> Panel:
         parts = rows.partition_by(by, maintain_order=True) if by else [rows]
         series = [_line(level(p[by[0]][0]) if by else "", p, "layer", statistic) for p in parts]
-        return Curves("layer", f"{word} {value}", _legible(series), title, ranks)
+        return Curves("layer", f"{word} {value}", _legible(series), title=title, ranks=ranks)
 
     caption = f"By layer: the {word} {value}{_over(table, 'layer', *by)}."
     yield from each_group("layers", caption, frame, _signs(table, readers), panel)
@@ -174,7 +174,7 @@ def _cells(frame: pl.DataFrame, y: str, x: str, column: str, absent: Any = None)
     return [[found.get((row, at), absent) for at in across] for row in _places(frame, y)]
 
 
-def _patching(frame: pl.DataFrame, table: Table) -> Iterator[Chart]:
+def _patching(frame: pl.DataFrame, table: TablePlan) -> Iterator[Chart]:
     """Heat maps of the mean change in margin, by layer and by head, position, site, rule or donor.
     Changes are absolute, since donors push different prompts in opposite directions."""
     change = (pl.col("margin") - pl.col("clean_margin")).abs().mean()
@@ -186,7 +186,15 @@ def _patching(frame: pl.DataFrame, table: Table) -> Iterator[Chart]:
         columns = list(map(level, _places(means, "layer")))
         names = ["no head" if place is None else level(place) for place in _places(means, y)]
         values = _cells(means, y, "layer", _MEAN)
-        return Grid("layer", y, columns, names, values, "|change in margin|", title=title)
+        return Grid(
+            x="layer",
+            y=y,
+            columns=columns,
+            rows=names,
+            values=values,
+            scale="|change in margin|",
+            title=title,
+        )
 
     caption = f"Patching: the mean absolute change in margin{_over(table, 'layer', y, *apart)}."
     yield from each_group("patching", caption, frame, apart, panel)
@@ -222,7 +230,16 @@ def _lens_grids(frame: pl.DataFrame) -> Iterator[Chart]:
         values = _cells(rows, "layer", x, "logit")
         texts = _cells(rows, "layer", x, "text", "")
         downwards = list(map(level, _places(rows, "layer")))[::-1]
-        return Grid(x, "layer", columns, downwards, values[::-1], "logit", texts[::-1], title)
+        return Grid(
+            x=x,
+            y="layer",
+            columns=columns,
+            rows=downwards,
+            values=values[::-1],
+            scale="logit",
+            texts=texts[::-1],
+            title=title,
+        )
 
     caption = f"The top token at each layer, for {where}.{thinned}"
     yield from each_group("tokens", caption, frame, ["lens"], panel)

@@ -148,7 +148,7 @@ class Design(Spec):
         return self.model_copy(update={"repeats": [*columns, *self.repeats]})
 
 
-class Table(Spec):
+class TablePlan(Spec):
     """The plan of a measurement's table, without its values.
 
     The rows are the product of the axes, with the last axis varying fastest. They are computed and
@@ -286,7 +286,7 @@ class Lock(Spec):
     synonyms: dict[str, list[str]] = {}
     links: list[Link]
     attempts: dict[Name, Attempt]
-    tables: dict[Name, Table]
+    tables: dict[Name, TablePlan]
     sources: dict[str, Source]
 
     def version_of(self, method: str) -> int:
@@ -342,6 +342,6 @@ class Lock(Spec):
         return [e for e in self.endpoints.items if e.role in ("primary", "validity")]
 
     @cached_property
-    def readable(self) -> dict[str, Table]:
+    def readable(self) -> dict[str, TablePlan]:
         """Each measurement's table as endpoints read it, with those of several models united."""
         return readable(self.tables)

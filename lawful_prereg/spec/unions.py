@@ -4,7 +4,7 @@ import itertools
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lawful_prereg.spec.lock import Table
+    from lawful_prereg.spec.lock import TablePlan
 
 MODEL = "model"
 
@@ -14,16 +14,16 @@ def table_name(measurement: str, model: str) -> str:
     return f"{measurement}--{model}"
 
 
-def readable(tables: dict[str, "Table"]) -> dict[str, "Table"]:
+def readable(tables: dict[str, "TablePlan"]) -> dict[str, "TablePlan"]:
     """Map each measurement to the table that endpoints read. Where it ran on several models, their
     tables are put end to end, with the added key column `model`."""
-    parts: dict[str, list[Table]] = {}
+    parts: dict[str, list[TablePlan]] = {}
     for name, table in sorted(tables.items()):
         parts.setdefault(table.part_of or name, []).append(table)
     return {name: _united(own) if own[0].part_of else own[0] for name, own in parts.items()}
 
 
-def _united(parts: list["Table"]) -> "Table":
+def _united(parts: list["TablePlan"]) -> "TablePlan":
     """Put the tables of several models end to end.
 
     Their axes may differ, so the result has a single axis that lists every row.

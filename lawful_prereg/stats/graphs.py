@@ -18,6 +18,7 @@ from lawful_prereg.stats.arrays import (
 from lawful_prereg.stats.vectors import difference, unit
 
 Mask = NDArray[np.bool_]
+_NUMBERS_AT_ONCE = 1 << 18
 _CLOSE = 1e-9
 
 
@@ -88,7 +89,7 @@ def best_splits(weights: Floats, edges: Floats) -> Floats:
     one, other = np.triu_indices(nodes, 1)
     inside = (sides[:, one] == sides[:, other]).T.astype(np.float64)  # [pairs of nodes, splits]
     best = []
-    most = max((1 << 18) // len(sides), 1)
+    most = max(_NUMBERS_AT_ONCE // len(sides), 1)
     for start in range(0, len(weights), most):
         sums, counts = (part[start : start + most, one, other] for part in (weights, edges))
         within = sums @ inside

@@ -20,8 +20,8 @@ from lawful_prereg.stats.arrays import (
     per_group,
     snapped,
 )
+from lawful_prereg.stats.random_generator import RandomGenerator
 from lawful_prereg.stats.statistics import Statistic
-from lawful_prereg.stats.stream import Stream
 
 _FEW = 32
 """Up to so many units, comparing bytes with each counts them faster than scattering does."""
@@ -74,29 +74,29 @@ class Scheme:
         self._members = self.clusters.argsort(kind="stable")
         self._counts = np.bincount(self.clusters)
 
-    def draws(self, resamples: int, stream: Stream) -> Iterator[list[Codes]]:
+    def draws(self, resamples: int, rng: RandomGenerator) -> Iterator[list[Codes]]:
         """Draw clusters with replacement. Each batch has for each stratum a [clusters, draws] array
         of places within that stratum's span of `order`."""
         for count in batches(resamples, self.units if self.stages == 2 else len(self.order)):
-            yield [stream.below(size, (size, count)) for size in self.sizes.tolist()]
+            yield [rng.below(size, (size, count)) for size in self.sizes.tolist()]
 
-    def inside(self, clusters: Ints, stream: Stream) -> tuple[Ints, Ints]:
+    def inside(self, clusters: Ints, rng: RandomGenerator) -> tuple[Ints, Ints]:
         """The second stage: resample the units within each of these drawn clusters. Returns the
         drawn units, and for each the index of its cluster in the flattened `clusters`."""
         sizes = self._counts[clusters.ravel()]
         owner = np.repeat(np.arange(len(sizes)), sizes)
         starts = (np.cumsum(self._counts) - self._counts)[clusters.ravel()]
-        return self._members[starts[owner] + stream.below(sizes[owner], owner.shape)], owner
+        return self._members[starts[owner] + rng.below(sizes[owner], owner.shape)], owner
 
-    def counts(self, resamples: int, stream: Stream) -> Iterator[Codes]:
+    def counts(self, resamples: int, rng: RandomGenerator) -> Iterator[Codes]:
         """Batches of [units, draws]: how often each unit is drawn. The integers are narrow for
         speed, but can hold twice a column's sum."""
         narrow = np.int16 if len(self.order) * self._counts.max() < 1 << 14 else np.int64
-        for drawn in self.draws(resamples, stream):
+        for drawn in self.draws(resamples, rng):
             count = drawn[0].shape[1]
             if self.stages == 2:
                 pairs = zip(self.spans, drawn, strict=True)
-                units, owner = self.inside(np.vstack([self.order[s][d] for s, d in pairs]), stream)
+                units, owner = self.inside(np.vstack([self.order[s][d] for s, d in pairs]), rng)
                 cells = units * count + owner % count
                 yield np.bincount(cells, minlength=self.units * count).reshape(-1, count)
                 continue
@@ -118,18 +118,18 @@ def _tally(places: Codes) -> Codes:
 
 
 def percentile_bootstrap(
-    statistic: Statistic, scheme: Scheme, level: float, resamples: int, stream: Stream
+    statistic: Statistic, scheme: Scheme, level: float, resamples: int, rng: RandomGenerator
 ) -> Limits:
     """The percentile interval of any statistic. Resamples on which it is undefined are left out,
     and if most are, the interval is degenerate."""
     if scheme.sizes.min() < 2:
         return TOO_FEW
 
-    def lane(draws: int, stream: Stream) -> list[Floats]:
+    def lane(draws: int, rng: RandomGenerator) -> list[Floats]:
         with np.errstate(all="ignore"):
-            return [statistic.weighted(counts) for counts in scheme.counts(draws, stream)]
+            return [statistic.weighted(counts) for counts in scheme.counts(draws, rng)]
 
-    values = np.concatenate(stream.in_lanes(resamples, scheme.units, lane))
+    values = np.concatenate(rng.in_lanes(resamples, scheme.units, lane))
     defined = values[np.isfinite(values)]
     if 2 * len(defined) < resamples:
         return DEGENERATE
@@ -142,7 +142,7 @@ def mean_bootstrap(
     scheme: Scheme,
     level: float,
     resamples: int,
-    stream: Stream,
+    rng: RandomGenerator,
     studentized: bool,
 ) -> Limits:
     """A percentile or studentized bootstrap interval for the mean of the clusters' means or, given
@@ -178,20 +178,20 @@ def mean_bootstrap(
                 variance += np.where(spread > TIE * square, spread, 0) * weight**2 / (size - 1)
         return shift, np.sqrt(variance)
 
-    def sample(span: slice, drawn: Codes, stream: Stream) -> Floats:
+    def sample(span: slice, drawn: Codes, rng: RandomGenerator) -> Floats:
         """The centred means of one stratum's drawn clusters."""
         if scheme.stages == 1:
             return means[span].take(drawn, mode="clip")
-        units, owner = scheme.inside(scheme.order[span][drawn], stream)
+        units, owner = scheme.inside(scheme.order[span][drawn], rng)
         return group_means(centred[units], owner).reshape(drawn.shape)
 
-    def lane(draws: int, stream: Stream) -> list[tuple[Floats, Floats]]:
+    def lane(draws: int, rng: RandomGenerator) -> list[tuple[Floats, Floats]]:
         return [
-            moments([sample(*pair, stream) for pair in zip(scheme.spans, drawn, strict=True)])
-            for drawn in scheme.draws(draws, stream)
+            moments([sample(*pair, rng) for pair in zip(scheme.spans, drawn, strict=True)])
+            for drawn in scheme.draws(draws, rng)
         ]
 
-    found = stream.in_lanes(resamples, scheme.units, lane)
+    found = rng.in_lanes(resamples, scheme.units, lane)
     shifts, errors = (np.concatenate(part) for part in zip(*found, strict=True))
     if studentized:
         error = float(moments([means[span, None] for span in scheme.spans])[1][0])

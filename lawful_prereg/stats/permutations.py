@@ -7,10 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from lawful_prereg.stats.arrays import Codes, Floats, Ints, batches, dense, per_group, rebatched
+from lawful_prereg.stats.random_generator import RandomGenerator
 from lawful_prereg.stats.statistics import Difference, Labelled, Linear, Welch
-from lawful_prereg.stats.stream import Stream
 from lawful_prereg.stats.tails import Alternative, Tested, p_from_t, tail
 
+_LABELS_AT_ONCE = 1 << 20
 _MOST_ENUMERATED_CELLS = 30_000_000
 
 
@@ -18,12 +19,14 @@ class Relabellings:
     """The distinct arrangements of labels within blocks: all of them, if there are no more than
     `resamples`, or else that many drawn uniformly."""
 
-    def __init__(self, labels: Ints, blocks: Ints | None, resamples: int, stream: Stream) -> None:
+    def __init__(
+        self, labels: Ints, blocks: Ints | None, resamples: int, rng: RandomGenerator
+    ) -> None:
         blocks = np.zeros_like(labels) if blocks is None else dense(blocks)
         self._order = np.lexsort((labels, blocks))
         self._labels = labels[self._order]
         self._blocks = blocks[self._order]
-        self._stream = stream
+        self._rng = rng
         self.by_block = np.split(self._labels, np.cumsum(np.bincount(blocks))[:-1])
         cells = np.unique(blocks * (labels.max() + 1) + labels, return_counts=True)[1]
         # The arrangements number Π (block size)! / Π (count of a label in a block)!.
@@ -74,7 +77,7 @@ class Relabellings:
             self._labels.astype(unsigned) | blocks, next(batches(self.draws, units))
         )
         for count in batches(self.draws, units):
-            keys = self._stream.words((count, units), key_bytes)
+            keys = self._rng.words((count, units), key_bytes)
             keys &= random_mask
             cells = keys.ravel()  # Short rows would each cost a loop of their own.
             cells |= fixed_bits[: cells.size]
@@ -108,7 +111,7 @@ def permutation(
     points: Sequence[Labelled],
     alternative: Alternative,
     resamples: int,
-    stream: Stream,
+    rng: RandomGenerator,
     blocks: Ints | None = None,
     clusters: Ints | None = None,
     studentized: bool = False,
@@ -133,7 +136,7 @@ def permutation(
             labels = whole
             blocks = whole_blocks
             cluster_of_unit = clusters
-    draws = Relabellings(labels, blocks, resamples, stream)
+    draws = Relabellings(labels, blocks, resamples, rng)
     pivots = []  # Each point's difference as Welch's t, where that decides p.
     if studentized and isinstance(first, Difference) and np.bincount(labels, minlength=2).min() > 1:
         pivots = [Welch(p, dense(blocks)) for p in points if isinstance(p, Difference)]
@@ -155,16 +158,19 @@ def permutation(
     return replace(tested, null_mean=plain.null_mean)
 
 
-def circular_shift(point: Labelled, alternative: Alternative, reverse: bool) -> Tested:
+def circular_shift(statistic: Labelled, alternative: Alternative, reverse: bool) -> Tested:
     """Test a statistic against its values under every rotation of the labels, the observed order
     included. With `reverse`, the rotations of the reversed labels count too."""
     null = []
-    orders = [point.labels, point.labels[::-1]] if reverse else [point.labels]
+    orders = [statistic.labels, statistic.labels[::-1]] if reverse else [statistic.labels]
     for labels in orders:
-        turns = np.lib.stride_tricks.sliding_window_view(np.tile(labels, 2)[:-1], len(labels))
-        for part in rebatched([turns], (1 << 20) // len(labels)):
-            null.append(_statistics([point], part))
-    return _tested([point], np.hstack(null), alternative, exact=True, mirrored=None)
+        # Each window of the labels written twice is one rotation: [rotations, units].
+        twice = np.tile(labels, 2)[:-1]
+        rotations = np.lib.stride_tricks.sliding_window_view(twice, len(labels))
+        for batch in rebatched([rotations], _LABELS_AT_ONCE // len(labels)):
+            null.append(_statistics([statistic], batch))
+    # Which rotations must tie is not known beforehand, so `mirrored=None` reads it off the null.
+    return _tested([statistic], np.hstack(null), alternative, exact=True, mirrored=None)
 
 
 def _statistics(points: Sequence[Labelled], labels: Codes) -> Floats:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from lawful_prereg.stats.arrays import TIE, Floats, batches, finite, magnitude
-from lawful_prereg.stats.stream import Stream
+from lawful_prereg.stats.random_generator import RandomGenerator
 from lawful_prereg.stats.tails import Alternative, Tested, tail
 
 EXACT_UNITS = 40
@@ -13,7 +13,7 @@ def sign_flip(
     values: Floats,
     alternative: Alternative,
     resamples: int,
-    stream: Stream,
+    rng: RandomGenerator,
     exact_units: int = EXACT_UNITS,
 ) -> Tested:
     """Test the mean against its values when the units' signs are flipped in every way.
@@ -26,7 +26,7 @@ def sign_flip(
     if points == 1 and units <= exact_units:
         return _meet_in_the_middle(values[0], alternative)
     exact = units < 40 and 2**units <= resamples
-    null = _signed_sums(values) if exact else _sampled_sums(values, resamples, stream)
+    null = _signed_sums(values) if exact else _sampled_sums(values, resamples, rng)
     return tail(values.mean(axis=1), null / units, alternative, exact, magnitude(values), 0, True)
 
 
@@ -63,7 +63,7 @@ def _meet_in_the_middle(values: Floats, alternative: Alternative) -> Tested:
     return Tested(min(sides * beyond / 2**units, 1.0), 0.0, True, 2**units, sides / 2**units)
 
 
-def _sampled_sums(values: Floats, resamples: int, stream: Stream) -> Floats:
+def _sampled_sums(values: Floats, resamples: int, rng: RandomGenerator) -> Floats:
     """For values [points, units], their sums under random signings, as [points, resamples].
 
     One random byte signs eight units, through a table of their 256 sums.
@@ -76,7 +76,7 @@ def _sampled_sums(values: Floats, resamples: int, stream: Stream) -> Floats:
         groups = block.shape[1]
         done = 0
         for count in batches(resamples, groups):
-            cells = stream.words((groups, count), 1) + 256 * np.arange(groups)[:, None]
+            cells = rng.words((groups, count), 1) + 256 * np.arange(groups)[:, None]
             for total, table in zip(sums, tables, strict=True):
                 total[done : done + count] += table.take(cells, mode="clip").sum(axis=0)
             done += count

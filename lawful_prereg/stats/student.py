@@ -9,8 +9,8 @@ import numpy as np
 from lawful_prereg.stats.arrays import TIE, batches
 from lawful_prereg.stats.dependence import Dependence, OneWay
 from lawful_prereg.stats.intervals import DEGENERATE, TOO_FEW, Limits, limits_between
+from lawful_prereg.stats.random_generator import RandomGenerator
 from lawful_prereg.stats.statistics import Mean, Ratio, Statistic
-from lawful_prereg.stats.stream import Stream
 from lawful_prereg.stats.tails import Alternative, Tested, p_from_t, p_from_tails
 
 
@@ -63,7 +63,7 @@ def t_test(
 
 
 def bootstrap_t_test(
-    mean: Mean, null: float, alternative: Alternative, resamples: int, stream: Stream
+    mean: Mean, null: float, alternative: Alternative, resamples: int, rng: RandomGenerator
 ) -> Tested:
     """Compare Student's t with its values in resamples, which show the data's skew. A resample
     with no variance counts as ±∞. The p-value is never below the t test's."""
@@ -79,7 +79,7 @@ def bootstrap_t_test(
     observed = distance / math.sqrt(distance**2 + float((centred**2).mean()))
     above = below = 1
     for count in batches(resamples, units):
-        drawn = centred.take(stream.below(units, (units, count)))
+        drawn = centred.take(rng.below(units, (units, count)))
         drawn_size = np.sqrt(np.einsum("ud,ud->d", drawn, drawn) / units)
         pivots = drawn.mean(axis=0) / np.maximum(drawn_size, TIE)
         above += int(np.count_nonzero(pivots >= observed - TIE))

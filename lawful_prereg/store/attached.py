@@ -6,7 +6,7 @@ from typing import Any
 import polars as pl
 
 from lawful_prereg.errors import InvalidInput, Problems, hint, show
-from lawful_prereg.spec.lock import Table
+from lawful_prereg.spec.lock import TablePlan
 from lawful_prereg.store.cells import typed
 from lawful_prereg.store.frames import PlannedRows, schema
 from lawful_prereg.store.rows import Rows
@@ -15,7 +15,7 @@ _ROW = "\0row"
 """The column of row numbers, under a name that no user's column has."""
 
 
-def match_to_plan(rows: Rows, table: Table) -> dict[str, list[Any]]:
+def match_to_plan(rows: Rows, table: TablePlan) -> dict[str, list[Any]]:
     """Match a user's rows to a frozen table by their keys, and give the value columns in the
     planned order of rows. Refuses any row or column that is missing, repeated or was not frozen."""
     problems = Problems()

@@ -70,7 +70,7 @@ def numbers(rows: Rows, column: str, optional: bool = False) -> list[Any]:
         cells = (_plain(rows.columns[column][row]) for row in rows_with[mark])
         if rows_with[mark] and all(map(_GROUPED.fullmatch, cells)):
             problem = (
-                "could be a decimal or thousands; write no thousands mark, or a fourth decimal"
+                "could be a decimal or thousands; write no thousands mark, or add a fourth decimal"
             )
             raise _bad(rows, column, rows_with[mark][0], problem)
     return values

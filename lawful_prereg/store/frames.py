@@ -5,7 +5,7 @@ import math
 import numpy as np
 import polars as pl
 
-from lawful_prereg.spec.lock import Column, Table
+from lawful_prereg.spec.lock import Column, TablePlan
 
 DTYPES: dict[str, type[pl.DataType]] = {
     "string": pl.String,
@@ -22,12 +22,12 @@ def dtype(column: Column) -> pl.DataType:
     return DTYPES[column.type]()
 
 
-def schema(table: Table, names: list[str]) -> pl.Schema:
+def schema(table: TablePlan, names: list[str]) -> pl.Schema:
     """The Polars schema of the named columns of a table."""
     return pl.Schema({name: dtype(table.columns[name]) for name in names})
 
 
-def sorted_by_key(frame: pl.DataFrame, table: Table) -> pl.DataFrame:
+def sorted_by_key(frame: pl.DataFrame, table: TablePlan) -> pl.DataFrame:
     """Sort rows by their keys, so that steps see one order however the rows were computed."""
     return frame.sort(sorted(table.keys))
 
@@ -35,7 +35,7 @@ def sorted_by_key(frame: pl.DataFrame, table: Table) -> pl.DataFrame:
 class PlannedRows:
     """Keys and labels for any span of rows, at a cost that follows the span."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: TablePlan) -> None:
         self.table = table
         columns = [axis.keys | axis.labels for axis in table.axes]
         self.axes = [pl.DataFrame(c, schema=schema(table, list(c))) for c in columns]

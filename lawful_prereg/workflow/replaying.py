@@ -20,8 +20,8 @@ from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import StudyPaths
 from lawful_prereg.seal.pins import pinned_file_changes
 from lawful_prereg.spec.lock import Lock, PinnedModel
-from lawful_prereg.workflow.engine_runs import TaskFactory, load_engine  # noqa: F401
 from lawful_prereg.workflow.running import enough_memory
+from lawful_prereg.workflow.task_factory import TaskFactory
 
 SECONDS = 60.0
 """About how long a default replay may spend on rows, over all tables."""

@@ -86,7 +86,7 @@ def _run_tables(
     """Compute the tables named in `due`. Rank 0 returns a summary of each, and others nothing."""
     from lawful_prereg.engine.runner import choose_device, describe_device
     from lawful_prereg.measure.lenses import Lenses
-    from lawful_prereg.workflow.engine_runs import TaskFactory
+    from lawful_prereg.workflow.task_factory import TaskFactory
 
     history = frozen.history
     lock = history.lock

@@ -22,7 +22,7 @@ from lawful_prereg.report.caveats import noise_lines
 from lawful_prereg.seal.canonical import digest_file
 from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import StudyPaths
-from lawful_prereg.workflow import engine_runs
+from lawful_prereg.workflow import task_factory
 
 FOLDER = "records/s/steering/0001"
 PROMPTS = {"template": "the {object} felt here", "factors": {"object": OBJECTS}}
@@ -127,14 +127,14 @@ def scale_edits(patch, factor, path):
 
 def go_elsewhere(patch):
     """Another device: plain batching, and products that are summed in two halves."""
-    load, here = engine_runs.load_engine, runner.describe_device("cpu")
+    load, here = task_factory.load_engine, runner.describe_device("cpu")
 
     def in_halves(states, weight, bias=None):
         halves = zip(states.chunk(2, -1), weight.chunk(2, -1), strict=True)
         return sum(torch.nn.functional.linear(part, columns) for part, columns in halves)
 
     patch.setattr(cpu, "linear", in_halves)
-    patch.setattr(engine_runs, "load_engine", lambda *given: replace(load(*given), path="batched"))
+    patch.setattr(task_factory, "load_engine", lambda *given: replace(load(*given), path="batched"))
     patch.setattr(runner, "describe_device", lambda _: here | {"device": "another"})
 
 

@@ -15,7 +15,7 @@ from lawful_prereg.physics.recordings import read_recordings
 from lawful_prereg.physics.walker import POINTS, walk
 from lawful_prereg.spec.base import parse
 from lawful_prereg.spec.laws import Doppler, MotionFiles, Walkers
-from lawful_prereg.stats.sketch import same_content
+from lawful_prereg.stats.minhash import same_content
 
 SPEC = Doppler(kind="doppler", carrier=2.4e9, rate=160.0, window=32, hop=40)
 LAW = DopplerLaw(SPEC)

@@ -11,7 +11,7 @@ from lawful_prereg.endpoints.circuits import consistency
 from lawful_prereg.endpoints.circuits.search import nested_search
 from lawful_prereg.measure.circuits.patching.probes import ridge
 from lawful_prereg.stats.arrays import Undefined
-from lawful_prereg.stats.sketch import same_content, sketch
+from lawful_prereg.stats.minhash import minhash, same_content
 
 ALPHAS = np.arange(1, 10) / 10
 TAUS = [0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9]
@@ -90,5 +90,5 @@ def test_a_search_that_runs_out_of_components_keeps_what_it_found():
 
 def test_a_fingerprint_survives_trimming_and_tells_recordings_apart():
     rows = np.random.default_rng(0).normal(size=(2000, 3))
-    assert same_content(sketch(rows[:1000]), sketch(rows[600:1200][::-1]))
-    assert not same_content(sketch(rows[:1000]), sketch(rows[1000:]))
+    assert same_content(minhash(rows[:1000]), minhash(rows[600:1200][::-1]))
+    assert not same_content(minhash(rows[:1000]), minhash(rows[1000:]))

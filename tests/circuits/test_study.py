@@ -12,7 +12,7 @@ from lawful_prereg.engine import runner
 from lawful_prereg.errors import InvalidInput, Refused, RunFailed
 from lawful_prereg.measure.circuits import search as circuit
 from lawful_prereg.measure.circuits.patching.session import PatchingConfig
-from lawful_prereg.stats.sketch import drawn_from, row_hashes
+from lawful_prereg.stats.minhash import drawn_from, row_hashes
 from lawful_prereg.store.records import Records
 
 HEADS = "A.h0 A.h2 A.h3"

@@ -15,6 +15,7 @@ from lawful_prereg.spec.base import Spec, parse
 THEN = read_json(CORPUS / "schema.json")["$defs"]
 FILES = lock.Lock | ledger.Entry | typing.Union[tuple(schema.KINDS.values())]  # noqa: UP007
 NOW = TypeAdapter(FILES).json_schema()["$defs"]
+RENAMED = {"Table": "TablePlan"}
 FLOORS = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
 CEILINGS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
 
@@ -98,9 +99,10 @@ def within(old, new):
 def test_every_default_of_format_1_still_holds_for_it():
     models = {model.__name__: model for model in subclasses(Spec)}
     compared = 0
-    for name in THEN.keys() & models.keys() & NOW.keys():
-        former = models[name].defaults_at(1)
-        for field, old in THEN[name].get("properties", {}).items():
+    for then in THEN:
+        name = RENAMED.get(then, then)
+        former = models[name].defaults_at(1) if name in models else {}
+        for field, old in THEN[then].get("properties", {}).items():
             if "default" in old:
                 new = former.get(field, NOW[name]["properties"][field].get("default"))
                 assert within(old["default"], new), f"declare {name}.former_defaults for {field}"

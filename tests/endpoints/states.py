@@ -11,9 +11,9 @@ from lawful_prereg.errors import Problems
 from lawful_prereg.measure.planning import describe_columns, labelled_axis
 from lawful_prereg.spec.base import parse
 from lawful_prereg.spec.endpoints import Endpoint, EndpointSet
-from lawful_prereg.spec.lock import Column, Design, Table
+from lawful_prereg.spec.lock import Column, Design, TablePlan
 from lawful_prereg.spec.steps import Pipeline
-from lawful_prereg.stats.stream import Stream
+from lawful_prereg.stats.random_generator import RandomGenerator
 from lawful_prereg.store.frames import PlannedRows, sorted_by_key
 
 
@@ -27,11 +27,11 @@ class Data:
         axes = [labelled_axis(key, levels) for key, levels in keys.items()]
         design = Design(repeats=[key for key in keys if key in ("layer", "lens")])
         fields = {"axes": axes, "design": design, "provenance": "computed", "chunks": []}
-        table = Table(columns=describe_columns(axes, {}), **fields)
+        table = TablePlan(columns=describe_columns(axes, {}), **fields)
         frame = sorted_by_key(PlannedRows(table).frame(), table)
         arrays = {k: np.asarray(v(frame) if callable(v) else v) for k, v in values.items()}
         kinds = {k: _column(array) for k, array in arrays.items()}
-        self.tables[name] = Table(columns=describe_columns(axes, kinds), **fields)
+        self.tables[name] = TablePlan(columns=describe_columns(axes, kinds), **fields)
         self.frames[name] = frame.with_columns(pl.Series(k, v) for k, v in arrays.items())
         return self
 
@@ -41,7 +41,7 @@ class Data:
 
     def sheet(self, *steps, value="state"):
         pipeline = parse(Pipeline, {"from": "d", "value": value, "steps": list(steps)}, "test")
-        run_pipeline(pipeline, rehearsed := self.context({}, Stream(0)))
+        run_pipeline(pipeline, rehearsed := self.context({}, RandomGenerator(0)))
         return run_pipeline(pipeline, self.context(rehearsed.carried))
 
     def points(self, given):

@@ -29,8 +29,8 @@ def test_communities_and_their_rand_index_match_scipy_and_scikit_learn():
         fiedler = np.sqrt(degrees) @ eigh(degrees - weights, degrees)[1][:, 1]
         halves.append((fiedler > np.median(fiedler)) != (fiedler[0] > np.median(fiedler)))
     steps = [PAIRS, step("communities", "prompt.graph")]
-    assert DATA.sheet(*steps).numbers().tolist() == np.ravel(halves).tolist()
-    found = DATA.sheet(*steps, step("adjusted_rand", "prompt.graph", column="prompt.role"))
+    assert DATA.frame(*steps).numbers().tolist() == np.ravel(halves).tolist()
+    found = DATA.frame(*steps, step("adjusted_rand", "prompt.graph", column="prompt.role"))
     expected = [adjusted_rand_score(half, np.arange(12) // 4) for half in halves]
     assert found.numbers() == pytest.approx(expected)
 
@@ -49,7 +49,7 @@ def test_best_split_tries_all_462():
 
     expected = [max(gap(w, half) for half in combinations(range(12), 6)) for w in SIMILAR]
     for pairs in (PAIRS, PAIRS | {"ordered": False}):
-        found = DATA.sheet(pairs, step("best_split", "prompt.graph"))
+        found = DATA.frame(pairs, step("best_split", "prompt.graph"))
         assert found.numbers() == pytest.approx(expected)
 
 
@@ -64,12 +64,12 @@ def test_weisfeiler_lehman_counts_subtrees():
             counts[-1].update(labels)
     cosines = cosine_similarity([[own[key] for key in sum(counts, Counter())] for own in counts])
     similarity = step("graph_similarity", "", graph="prompt.graph", label="prompt.role")
-    found = DATA.sheet(PAIRS, step("nearest", "prompt"), similarity)
+    found = DATA.frame(PAIRS, step("nearest", "prompt"), similarity)
     assert found.numbers() == pytest.approx((cosines.sum(axis=1) - 1) / 2)
 
 
 def test_matching_is_fitted_on_some_edges_and_judged_on_the_rest():
-    frame = DATA.sheet(PAIRS, MATCH | {"fit": FIT, "center": False}).frame
+    df = DATA.frame(PAIRS, MATCH | {"fit": FIT, "center": False}).df
     fitted, edges = np.outer(*[np.arange(12) < 8] * 2), ~np.eye(12, dtype=bool)
     for a, b in permutations(range(3), 2):
         orders = [(np.arange(3)[:, None] * 4 + o).ravel() for o in permutations(range(4))]
@@ -77,7 +77,7 @@ def test_matching_is_fitted_on_some_edges_and_judged_on_the_rest():
             [np.corrcoef(SIMILAR[a][at], SIMILAR[b][np.ix_(o, o)][at])[0, 1] for o in orders]
             for at in (edges & fitted, edges & ~fitted)
         )
-        rows = frame.filter((frame["prompt.graph"] == a) & (frame["other.graph"] == b))
+        rows = df.filter((df["prompt.graph"] == a) & (df["other.graph"] == b))
         rows, best = rows.sort("prompt"), np.argmax(fit)
         assert [int(p[1:]) % 12 for p in rows["other"]] == orders[best].tolist()
         assert rows["value"].to_list() == pytest.approx([test[best] - np.mean(test)] * 12)
@@ -94,7 +94,7 @@ def test_matching_is_fitted_on_some_edges_and_judged_on_the_rest():
 )
 def test_unfit_graphs_are_refused(steps, message):
     with pytest.raises(InvalidInput, match=message):
-        DATA.sheet(*steps)
+        DATA.frame(*steps)
 
 
 def test_a_shuffle_enumerates_the_values_within_blocks():

@@ -60,16 +60,16 @@ def test_centred_cosine_of_mean_vectors():
     steps = step("mean", "layer prompt"), step("center", "layer"), step("cosine", "layer")
     means = states.mean(axis=1) - states.mean(axis=(1, 2))[:, None]
     expected = [(1 - cdist(m, m, "cosine"))[~np.eye(5, dtype=bool)] for m in means]
-    assert data.sheet(*steps).numbers() == pytest.approx(np.ravel(expected), abs=1e-12)
+    assert data.frame(*steps).numbers() == pytest.approx(np.ravel(expected), abs=1e-12)
 
 
 @pytest.mark.parametrize(("name", "metric"), [("distance", "euclidean"), ("jaccard", "jaccard")])
 def test_unordered_pairs_match_scipy(name, metric):
     states = (normal(6, 20) > 0) * 1.0
-    sheet = labelled(states).sheet(step(name, "", ordered=False))
+    frame = labelled(states).frame(step(name, "", ordered=False))
     expected = cdist(states, states, metric)[np.triu_indices(6, 1)]
-    assert sheet.numbers() == pytest.approx(expected if name == "distance" else 1 - expected)
-    assert sheet.frame["other.label"].to_list() == [j % 2 for _, j in combinations(range(6), 2)]
+    assert frame.numbers() == pytest.approx(expected if name == "distance" else 1 - expected)
+    assert frame.df["other.label"].to_list() == [j % 2 for _, j in combinations(range(6), 2)]
 
 
 def test_projection_is_fitted_for_each_layer_on_other_prompts():
@@ -79,9 +79,9 @@ def test_projection_is_fitted_for_each_layer_on_other_prompts():
     data.add("fit", others | layers, state=fit.reshape(-1, 5))
     high, low = fit[:, 1::2].mean(axis=1), fit[:, ::2].mean(axis=1)
     expected = np.einsum("lpd,ld->lp", states - (high + low)[:, None] / 2, normalize(high - low))
-    assert data.sheet(project(on=["layer"])).numbers() == pytest.approx(expected.ravel())
+    assert data.frame(project(on=["layer"])).numbers() == pytest.approx(expected.ravel())
     with pytest.raises(InvalidInput, match="across layer"):
-        data.sheet(project())
+        data.frame(project())
 
 
 @pytest.mark.parametrize(
@@ -94,10 +94,10 @@ def test_projection_is_fitted_for_each_layer_on_other_prompts():
 def test_tfidf_is_fitted_on_the_cohort_alone(features, settings):
     items = [Item(id=f"p{i:03}", text=text) for i, text in enumerate(TEXTS)]
     data = Data(items, {"early": ["p000", "p001"]}).add("d", prompts(4), state=np.zeros(4))
-    found = data.sheet(step("text_vectors", features=features, cohort="early")).vectors()
+    found = data.frame(step("text_vectors", features=features, cohort="early")).vectors()
     expected = TfidfVectorizer(sublinear_tf=True, **settings).fit(TEXTS[:2]).transform(TEXTS)
     assert found @ found.T == pytest.approx((expected @ expected.T).toarray())
-    counts = data.sheet(step("text_vectors", features="word_count", min_length=3)).vectors()
+    counts = data.frame(step("text_vectors", features="word_count", min_length=3)).vectors()
     assert counts.ravel().tolist() == [3, 4, 3, 3]
 
 
@@ -112,7 +112,7 @@ def test_probe_matches_scikit_learn(method, width, classes):
     expected = cross_val_predict(
         make_pipeline(StandardScaler(), model), states, labels, groups=folds, cv=LeaveOneGroupOut()
     )
-    found = labelled(states, classes, 7).sheet(probe(method, penalty=20, folds=4))
+    found = labelled(states, classes, 7).frame(probe(method, penalty=20, folds=4))
     assert found.numbers().tolist() == expected.tolist()
 
 
@@ -145,7 +145,7 @@ def test_word_weights_are_classified_with_the_idf_of_each_fold():
     keys = prompts(24, label=lambda i: i % 3, fold=lambda i: i // 3 % 4)
     keys["slot"] = {slot: {} for slot in range(4)}
     data = Data().add("d", keys, weight=weights.ravel(), word=words.ravel().astype(str))
-    found = data.sheet(step("vectors", "prompt", column="word"), centroid(idf=True), value="weight")
+    found = data.frame(step("vectors", "prompt", column="word"), centroid(idf=True), value="weight")
     states = np.zeros((24, 30))
     np.add.at(states, (numbers[:, None], words), weights)
     expected = brute_centroids(states, numbers % 3, numbers // 3 % 4, idf=True)
@@ -189,13 +189,13 @@ def test_rankings_match_scikit_learn_under_ties():
     data, apart = labelled(states, 3), ~np.eye(12, dtype=bool)
     scores = (1 - cdist(states, states, "cosine")).round(12)[apart].reshape(12, 11)
     same = np.equal.outer(*[np.arange(12) % 3] * 2)[apart].reshape(12, 11)
-    auc = data.sheet(step("cosine", ""), step("auc", "prompt", match=SAME))
+    auc = data.frame(step("cosine", ""), step("auc", "prompt", match=SAME))
     assert auc.numbers() == pytest.approx(list(map(roc_auc_score, same, scores)))
     best = np.where(same, scores, -2).max(axis=1, keepdims=True)
     ranks = (scores > best).sum(axis=1) + ((scores == best).sum(axis=1) + 1) / 2
-    found = data.sheet(step("cosine", ""), step("reciprocal_rank", "prompt", match=SAME))
+    found = data.frame(step("cosine", ""), step("reciprocal_rank", "prompt", match=SAME))
     assert found.numbers() == pytest.approx(1 / ranks)
-    kept = data.sheet(step("cosine", ""), step("nearest", "prompt", count=2)).frame["other"]
+    kept = data.frame(step("cosine", ""), step("nearest", "prompt", count=2)).df["other"]
     top = np.sort(np.argsort(-scores, kind="stable")[:, :2])
     assert [int(p[1:]) for p in kept] == (top + (top >= np.arange(12)[:, None])).ravel().tolist()
 
@@ -203,31 +203,31 @@ def test_rankings_match_scikit_learn_under_ties():
 def test_residuals_match_scikit_learn_with_a_redundant_column():
     x, y = normal(30, 2), normal(30, seed=1)
     data = Data().add("d", prompts(30), y=y, a=x[:, 0], b=x[:, 1] * 1e9, c=x[:, 0] * 2 + 1)
-    found = data.sheet(step("residuals", "", columns=["a", "b", "c"]), value="y").numbers()
+    found = data.frame(step("residuals", "", columns=["a", "b", "c"]), value="y").numbers()
     assert found == pytest.approx(y - LinearRegression().fit(x, y).predict(x))
 
 
 def test_pca_matches_scikit_learn():
     data, pca = labelled(states := normal(20, 7)), PCA(3, svd_solver="full")
     expected = pca.fit_transform(states)
-    found = data.sheet(step("pca", "", components=3), step("coordinates", count=3))
+    found = data.frame(step("pca", "", components=3), step("coordinates", count=3))
     assert found.numbers() == pytest.approx(expected.ravel())
     for report, value in (
         ("variance", pca.explained_variance_ratio_.sum()),
         ("trustworthiness", trustworthiness(states, expected, metric="cosine")),
     ):
-        sheet = data.sheet(step("pca", "", components=3, report=report))
-        assert sheet.numbers() == pytest.approx([value])
+        frame = data.frame(step("pca", "", components=3, report=report))
+        assert frame.numbers() == pytest.approx([value])
 
 
 def test_umap_keeps_clusters_apart_or_says_what_to_install():
     data = labelled(normal(30, 10) + 9 * normal(2, 10, seed=1)[np.arange(30) % 2])
     if importlib.util.find_spec("umap"):
-        points = data.sheet(step("umap", "")).vectors()
+        points = data.frame(step("umap", "")).vectors()
         assert cdist(points[::2], points[1::2]).min() > cdist(points[::2], points[::2]).max()
     else:
         with pytest.raises(InvalidInput, match=r"pip install lawful-prereg\[umap\]"):
-            data.sheet(step("umap", ""))
+            data.frame(step("umap", ""))
 
 
 @pytest.mark.parametrize(
@@ -243,8 +243,8 @@ def test_neither_row_order_nor_threads_matter(steps):
     data, results = labelled(normal(64, 300)), []
     for threads in (1, 2):
         with threadpool_limits(threads):
-            results.append(data.sheet(*steps).frame.sort("prompt", maintain_order=True)["value"])
-        data.frames["d"] = data.frames["d"].sample(fraction=1, shuffle=True, seed=0)
+            results.append(data.frame(*steps).df.sort("prompt", maintain_order=True)["value"])
+        data.dfs["d"] = data.dfs["d"].sample(fraction=1, shuffle=True, seed=0)
     assert results[0].to_list() == pytest.approx(results[1].to_list(), abs=1e-9)
 
 

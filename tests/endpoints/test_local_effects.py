@@ -6,9 +6,9 @@ from endpoints.kit import contrast, endpoint, step
 from endpoints.states import Data, normal, prompts
 
 from lawful_prereg.endpoints import infer, structured
+from lawful_prereg.endpoints.frame import DRAW
 from lawful_prereg.endpoints.local_effects import LocalEffects
 from lawful_prereg.endpoints.pipeline import run_steps
-from lawful_prereg.endpoints.sheet import DRAW
 from lawful_prereg.errors import InvalidInput
 
 KEYS = prompts(
@@ -82,10 +82,10 @@ def null_of(given, monkeypatch):
     """The null's statistics, and for how many draws the steps were redone."""
     nulls, redone = [], []
 
-    def counted(sheet, *rest):
-        if sheet.find(DRAW) and not rest[-1].simulation:
-            redone.append(sheet.frame[DRAW].n_unique())
-        return run_steps(sheet, *rest)
+    def counted(frame, *rest):
+        if frame.find(DRAW) and not rest[-1].simulation:
+            redone.append(frame.df[DRAW].n_unique())
+        return run_steps(frame, *rest)
 
     def kept(*arguments):
         nulls.append(structured.structured_null(*arguments))

@@ -18,7 +18,7 @@ from endpoints.kit import contrast, endpoint, groups, rows, step, table  # noqa:
 from studies import finish, table_study  # noqa: E402
 
 from lawful_prereg import Workspace  # noqa: E402
-from lawful_prereg.stats.stream import Stream  # noqa: E402
+from lawful_prereg.stats.random_generator import RandomGenerator  # noqa: E402
 
 DESIGN = table(
     {"y": "number", "hit": "boolean", "said": ["a", "b", "c"]},
@@ -125,7 +125,7 @@ def manifest():
 
 def data():
     unit, layer, arm = np.indices((48, 3, 2)).reshape(3, -1)
-    stream = Stream("golden")
+    stream = RandomGenerator("golden")
     y = (stream.normal(len(unit)) + arm * (0.2 * layer + 0.3 * (unit % 2))).round(2)
     guess = np.where(stream.uniform(len(unit)) < 0.3, unit % 3, stream.below(3, unit.shape))
     return rows(DESIGN, y=y, hit=y > 0, said=np.array(["a", "b", "c"])[guess])

@@ -16,7 +16,7 @@ from endpoints.kit import endpoint, groups, rows, table  # noqa: E402
 from golden.make import DRAWS, against, store, tested  # noqa: E402
 from studies import finish, table_study  # noqa: E402
 
-from lawful_prereg.stats.stream import Stream  # noqa: E402
+from lawful_prereg.stats.random_generator import RandomGenerator  # noqa: E402
 
 DESIGN = table(
     {"y": "number", "gap": "number", "hit": "boolean"},
@@ -47,7 +47,7 @@ def manifest():
 
 
 def data():
-    gap, noise = Stream("golden").normal(48).reshape(2, -1).round(2)
+    gap, noise = RandomGenerator("golden").normal(48).reshape(2, -1).round(2)
     y = (0.5 * gap + noise + 0.6 + (np.arange(24) % 3 == 0)).round(2)
     return rows(DESIGN, y=y, gap=gap + 2, hit=y > 0)
 

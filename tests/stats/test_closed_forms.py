@@ -9,8 +9,8 @@ from scipy import stats
 from lawful_prereg.stats import scores, statistics, student
 from lawful_prereg.stats.dependence import OneWay, TwoWay
 from lawful_prereg.stats.permutations import permutation
+from lawful_prereg.stats.random_generator import RandomGenerator
 from lawful_prereg.stats.statistics import Auc, Difference, Mean, Median, Ratio
-from lawful_prereg.stats.stream import Stream
 
 ALTERNATIVES = ("greater", "less", "two_sided")
 
@@ -50,7 +50,7 @@ def test_constant_values_give_no_t_interval_and_no_evidence(value):
     constant = Mean(np.full(7, value)), independent(7)
     assert student.t_interval(*constant, 0.95).degenerate
     assert student.t_test(*constant, -1, "greater").p == 1
-    assert student.bootstrap_t_test(constant[0], -1, "greater", 200, Stream(0)).p == 1
+    assert student.bootstrap_t_test(constant[0], -1, "greater", 200, RandomGenerator(0)).p == 1
     assert student.t_interval(Mean(np.ones(1)), independent(1), 0.95).too_few
 
 
@@ -177,7 +177,9 @@ def test_a_median_of_few_clusters_is_unbounded(rng):
 
 
 def studentized(x, sides, alternative):
-    return permutation([Difference(x, sides)], alternative, 10**4, Stream(0), studentized=True)
+    return permutation(
+        [Difference(x, sides)], alternative, 10**4, RandomGenerator(0), studentized=True
+    )
 
 
 @pytest.mark.parametrize("alternative", ALTERNATIVES)
@@ -209,5 +211,5 @@ def test_the_bootstrap_t_test_is_plain_resampling(rng):
     t, plain = stats.ttest_1samp(x, 0, alternative="greater")
     expected = np.mean(stats.ttest_1samp(drawn, 0, axis=1).statistic >= t)
     assert expected > plain
-    found = student.bootstrap_t_test(Mean(x), 0, "greater", 40_000, Stream(0))
+    found = student.bootstrap_t_test(Mean(x), 0, "greater", 40_000, RandomGenerator(0))
     assert found.p == pytest.approx(expected, abs=0.01)

@@ -10,8 +10,8 @@ from lawful_prereg.stats.intervals import (
     mean_bootstrap,
     percentile_bootstrap,
 )
+from lawful_prereg.stats.random_generator import RandomGenerator
 from lawful_prereg.stats.statistics import Auc, Mean, Median, Spearman
-from lawful_prereg.stats.stream import Stream
 
 X, Y = np.random.default_rng(0).exponential(size=(2, 24)).round(1)
 SIDES, CLUSTERS = (np.arange(24) % 3 == 0).astype(np.int64), np.arange(24) % 7
@@ -20,11 +20,11 @@ DRAWS = 30_000
 
 def of_means(values, sides=None, scheme=None, studentized=True, draws=DRAWS, name=0):
     scheme = scheme or Scheme(len(values), strata=sides)
-    return mean_bootstrap(values, sides, scheme, 0.95, draws, Stream(name), studentized)
+    return mean_bootstrap(values, sides, scheme, 0.95, draws, RandomGenerator(name), studentized)
 
 
 def of_any(statistic, scheme):
-    return percentile_bootstrap(statistic, scheme, 0.95, DRAWS, Stream(0))
+    return percentile_bootstrap(statistic, scheme, 0.95, DRAWS, RandomGenerator(0))
 
 
 def assert_tails(limits, reference):

@@ -7,9 +7,9 @@ from scipy import stats
 
 from lawful_prereg.stats.arrays import Undefined
 from lawful_prereg.stats.permutations import Relabellings, circular_shift, permutation
+from lawful_prereg.stats.random_generator import RandomGenerator
 from lawful_prereg.stats.signs import mcnemar, sign_flip
 from lawful_prereg.stats.statistics import Accuracy, Auc, Difference, Spearman
-from lawful_prereg.stats.stream import Stream
 from lawful_prereg.stats.tails import tail
 
 sided = pytest.mark.parametrize("alternative", ["greater", "less", "two_sided"])
@@ -25,7 +25,7 @@ def brute(observed, null, alternative, centre=0):
 
 
 def flip(values, alternative="greater", resamples=999):
-    return sign_flip(np.atleast_2d(values), alternative, resamples, Stream(0))
+    return sign_flip(np.atleast_2d(values), alternative, resamples, RandomGenerator(0))
 
 
 def difference(x, sides):
@@ -75,7 +75,7 @@ def test_sign_flip_of_unit_values_is_the_binomial_test(units, exact):
 )
 def test_permutations_agree_with_brute_force(kind, oracle, centre, alternative):
     def check(null, **design):
-        found = permutation([kind(X, SIDES)], alternative, 999, Stream(0), **design)
+        found = permutation([kind(X, SIDES)], alternative, 999, RandomGenerator(0), **design)
         assert (found.exact, found.draws) == (True, len(null))
         null = [oracle(X, labels) for labels in null]
         assert found.p == brute(oracle(X, SIDES), null, alternative, centre)
@@ -94,14 +94,16 @@ def test_permutations_agree_with_brute_force(kind, oracle, centre, alternative):
 @sided
 def test_the_maximum_is_tested_against_each_relabellings_maximum(alternative):
     layers = np.stack([X, -X[::-1], np.roll(X, 3)])
-    found = permutation([Difference(x, SIDES) for x in layers], alternative, 999, Stream(0))
+    found = permutation(
+        [Difference(x, SIDES) for x in layers], alternative, 999, RandomGenerator(0)
+    )
     null = [difference(layers, labels) for labels in arrangements(SIDES)]
     assert found.p == brute(difference(layers, SIDES), null, alternative)
 
 
 def test_a_sampled_permutation_estimates_the_mann_whitney_test():
     x, sides = np.random.default_rng(1).normal(size=30), np.arange(30) % 2
-    found = permutation([Auc(x, sides)], "greater", 20_000, Stream(0))
+    found = permutation([Auc(x, sides)], "greater", 20_000, RandomGenerator(0))
     exact = stats.mannwhitneyu(x[1::2], x[::2], alternative="greater", method="exact").pvalue
     assert not found.exact
     assert found.p == pytest.approx(exact, abs=4 * found.monte_carlo_error)
@@ -109,7 +111,7 @@ def test_a_sampled_permutation_estimates_the_mann_whitney_test():
 
 def test_sampled_relabellings_are_uniform_and_stay_in_their_blocks():
     labels, blocks = np.tile([2, 0, 1], 12), np.arange(36) % 4
-    drawn = np.vstack(list(Relabellings(labels, blocks, 6000, Stream(0))))
+    drawn = np.vstack(list(Relabellings(labels, blocks, 6000, RandomGenerator(0))))
     for block in range(4):
         assert (np.sort(drawn[:, blocks == block]) == np.sort(labels[blocks == block])).all()
     pairs = Counter(map(tuple, drawn[:, [0, 1]].tolist()))
@@ -147,7 +149,7 @@ def test_nan_never_becomes_a_p_value():
 def test_ties_hold_at_any_scale(scale, alternative):
 
     def p(x, sides=SIDES):
-        return permutation([Difference(x, sides)], alternative, 999, Stream(0)).p
+        return permutation([Difference(x, sides)], alternative, 999, RandomGenerator(0)).p
 
     assert flip(X * scale, alternative).p == flip(X, alternative).p
     assert p(X * scale) == p(X)
@@ -159,11 +161,11 @@ def test_only_a_sampled_null_adds_one():
     assert (flip(x).p, flip(x[:10]).p) == (1 / 1000, 1 / 1024)
     for units, p in ((60, 1 / 1000), (6, 1 / 20)):
         sides = (x[:units] > units / 2).astype(np.int64)
-        found = permutation([Difference(x[:units], sides)], "greater", 999, Stream(0))
+        found = permutation([Difference(x[:units], sides)], "greater", 999, RandomGenerator(0))
         assert found.p == found.smallest == p
 
 
 def test_the_null_mean_is_reported_and_centres_a_two_sided_accuracy():
     labels = np.array([0, 0, 1, 1, 1, 1])
-    found = permutation([Accuracy(labels, labels)], "two_sided", 999, Stream(0))
+    found = permutation([Accuracy(labels, labels)], "two_sided", 999, RandomGenerator(0))
     assert (found.null_mean, found.p) == pytest.approx((5 / 9, 1 / 15))

@@ -13,7 +13,7 @@ from studies import DIRECTIONS, STEER, edit_json, lawful, read_json, snapshot, s
 from lawful_prereg import Refused
 from lawful_prereg.plan.encoder import Encoder
 from lawful_prereg.seal.gate import Frozen
-from lawful_prereg.workflow import engine_runs
+from lawful_prereg.workflow import task_factory
 
 LOCK, LEDGER = "protocols/s.frozen/0001.lock.json", "protocols/s.frozen/ledger.jsonl"
 
@@ -31,7 +31,7 @@ def frozen(workspace, model):
 
 @pytest.fixture
 def no_weights(monkeypatch):
-    monkeypatch.setattr(engine_runs, "load_engine", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr(task_factory, "load_engine", lambda *_: pytest.fail("weights were loaded"))
 
 
 def refusal(workspace):

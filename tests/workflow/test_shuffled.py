@@ -16,7 +16,7 @@ from lawful_prereg.errors import InvalidInput
 from lawful_prereg.measure.shuffles import Units
 from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import StudyPaths
-from lawful_prereg.stats.stream import Stream
+from lawful_prereg.stats.random_generator import RandomGenerator
 
 NOUNS = ["fire", "flame", "cup", "coin", "ice", "snow", "tile", "gear"]
 FRAMES = ["the {} here", "a {} note"]
@@ -161,7 +161,9 @@ def test_draws_are_uniform_over_the_other_arrangements(is_high):
     others -= {tuple(is_high), tuple(1 - side for side in is_high)}
     classes = {frozenset([sides, tuple(1 - side for side in sides)]) for sides in others}
     assert units.other_arrangements() == len(classes)
-    counts = Counter(tuple(row) for seed in range(600) for row in units.shuffles(3, Stream(seed)))
+    counts = Counter(
+        tuple(row) for seed in range(600) for row in units.shuffles(3, RandomGenerator(seed))
+    )
     assert counts.keys() == others
     assert stats.chisquare(list(counts.values())).pvalue > 0.01
 

@@ -16,7 +16,7 @@ from typing import Literal
 
 import numpy as np
 
-from lawful_prereg.stats.stream import Stream
+from lawful_prereg.stats.random_generator import RandomGenerator
 
 Components = frozenset[int]
 """Heads and MLPs, by their numbers in the network's list of components."""
@@ -104,7 +104,7 @@ def nested_search(
             decisions.append(Decision(tau, "add", best, delta(found)))
         candidates = []
         for number in range(orders):
-            draws = Stream(seed, "prune", len(circuits), number).uniform(len(added))
+            draws = RandomGenerator(seed, "prune", len(circuits), number).uniform(len(added))
             order = [added[index] for index in np.argsort(draws)]
             candidates.append(pruned(found, order, tau))
         kept = min(candidates, key=lambda each: (len(each), delta(each), sorted(each)))

@@ -78,7 +78,8 @@ class Derivation(ABC, Generic[LawSpecT]):
         with suppress(Undefined):
             self.fill(rows, arrays)
         if "gain" in self.columns:
-            network, law = arrays["base"], arrays["law_base"]
+            network = arrays["base"]
+            law = arrays["law_base"]
             with suppress(Undefined):
                 _set_column(rows, "gain", consistency.gain(network, law))
             with suppress(Undefined):

@@ -7,8 +7,8 @@ import numpy as np
 import polars as pl
 
 from lawful_prereg.endpoints.context import Context
+from lawful_prereg.endpoints.frame import OTHER, Frame, codes, first_rows, group_ids
 from lawful_prereg.endpoints.matching import matches, require_comparable
-from lawful_prereg.endpoints.sheet import OTHER, Sheet, codes, first_rows, group_ids
 from lawful_prereg.endpoints.steps.groups import require_of_groups
 from lawful_prereg.endpoints.steps.registry import implements
 from lawful_prereg.endpoints.steps.vectors import paired
@@ -39,9 +39,9 @@ class _Edges:
     """The graph of each node. `sources` and `targets` give the two nodes of each row."""
 
     @classmethod
-    def of(cls, sheet: Sheet, node: str, ids: Ints) -> "_Edges":
+    def of(cls, frame: Frame, node: str, ids: Ints) -> "_Edges":
         """Read edges from the column `node` to the column `other`. `ids` is each row's graph."""
-        ends = [sheet.complete(sheet.key(name)) for name in (node, OTHER)]
+        ends = [frame.column_without_gaps(frame.key(name)) for name in (node, OTHER)]
         require_comparable(*ends)
         both = pl.DataFrame({"graph": np.tile(ids, 2), "node": pl.concat(ends)})
         nodes = group_ids(both, both.columns)
@@ -69,65 +69,65 @@ class _Edges:
 
 
 @implements("communities")
-def communities(sheet: Sheet, step: array_steps.Split, context: Context) -> Sheet:
+def communities(frame: Frame, step: array_steps.Split, context: Context) -> Frame:
     """Give each node a row, whose value is its half (0 or 1) of its group's graph."""
-    columns, ids = context.groups(sheet, step.by)
-    edges = _Edges.of(sheet, step.node, ids)
-    values = sheet.numbers()
+    columns, ids = context.groups(frame, step.by)
+    edges = _Edges.of(frame, step.node, ids)
+    values = frame.numbers()
     edges.node_rows()  # It refuses a node that starts no edge.
     weights = edges.matrices(np.abs(values) if context.simulation else values)
     sizes = np.bincount(edges.graphs)
     halves = [graphs.fiedler_sides(w[:n, :n]) for w, n in zip(weights, sizes, strict=True)]
     half_of_node = np.concatenate(halves).astype(np.float64)
-    return context.collapse(sheet, [*columns, edges.key], edges.sources, half_of_node)
+    return context.collapse(frame, [*columns, edges.key], edges.sources, half_of_node)
 
 
 @implements("best_split")
-def best_split(sheet: Sheet, step: array_steps.Split, context: Context) -> Sheet:
+def best_split(frame: Frame, step: array_steps.Split, context: Context) -> Frame:
     """Reduce each graph to its best halving's mean weight within halves less that between them."""
-    columns, ids = context.groups(sheet, step.by)
-    edges = _Edges.of(sheet, step.node, ids)
-    values = sheet.numbers()
+    columns, ids = context.groups(frame, step.by)
+    edges = _Edges.of(frame, step.node, ids)
+    values = frame.numbers()
     sizes = np.bincount(edges.graphs)
     small = (sizes > 2) & (sizes <= MOST_SPLIT)
-    require_of_groups(sheet, columns, ids, small, f"must have from 3 to {MOST_SPLIT} nodes")
+    require_of_groups(frame, columns, ids, small, f"must have from 3 to {MOST_SPLIT} nodes")
     weights = edges.matrices(values)
     counts = edges.matrices(np.ones(len(ids)))
     best = np.zeros(len(sizes))
     for n in np.unique(sizes):
         of_size = sizes == n
         best[of_size] = graphs.best_splits(weights[of_size, :n, :n], counts[of_size, :n, :n])
-    return context.collapse(sheet, columns, ids, best)
+    return context.collapse(frame, columns, ids, best)
 
 
 @implements("graph_similarity")
-def graph_similarity(sheet: Sheet, step: array_steps.GraphSimilarity, context: Context) -> Sheet:
+def graph_similarity(frame: Frame, step: array_steps.GraphSimilarity, context: Context) -> Frame:
     """Reduce each graph to its mean Weisfeiler-Lehman cosine with the others of its group."""
-    columns, ids = context.groups(sheet, [*step.by, step.graph])
-    edges = _Edges.of(sheet, step.node, ids)
-    groups = _group_of_each_graph(sheet, step.by, ids, context)
+    columns, ids = context.groups(frame, [*step.by, step.graph])
+    edges = _Edges.of(frame, step.node, ids)
+    groups = _group_of_each_graph(frame, step.by, ids, context)
     labels = np.zeros_like(edges.graphs)
     if step.label:
-        labels = _node_labels(sheet, step.label, edges)
+        labels = _node_labels(frame, step.label, edges)
     values = graphs.weisfeiler_lehman(
         edges.sources, edges.targets, labels, edges.graphs, groups, step.height
     )
-    return context.collapse(sheet, columns, ids, values)
+    return context.collapse(frame, columns, ids, values)
 
 
 @implements("match_graphs")
-def match_graphs(sheet: Sheet, step: array_steps.MatchGraphs, context: Context) -> Sheet:
+def match_graphs(frame: Frame, step: array_steps.MatchGraphs, context: Context) -> Frame:
     """Match the items of every two graphs of a group on the edges in `step.fit`.
 
     Each matched pair of nodes gets a row in both directions. Its value is the match's gain: the
     graphs' correlation on the other edges under this match, less the mean under all matches.
     """
-    columns, ids = context.groups(sheet, [*step.by, step.graph])
-    edges = _Edges.of(sheet, step.node, ids)
-    groups = _group_of_each_graph(sheet, step.by, ids, context)
-    sheet.require_one_each([*columns, edges.key, OTHER], "edge")
-    sheet.keys(step.fit)  # The data must not decide which edges are fitted.
-    grid = _node_grid(sheet, step, edges)
+    columns, ids = context.groups(frame, [*step.by, step.graph])
+    edges = _Edges.of(frame, step.node, ids)
+    groups = _group_of_each_graph(frame, step.by, ids, context)
+    frame.require_one_each([*columns, edges.key, OTHER], "edge")
+    frame.keys(step.fit)  # The data must not decide which edges are fitted.
+    grid = _node_grid(frame, step, edges)
     graph_count, role_count, item_count = grid.shape
 
     # Each edge's cell in [graph, source role, target role, source item, target item].
@@ -140,8 +140,8 @@ def match_graphs(sheet: Sheet, step: array_steps.MatchGraphs, context: Context) 
         item[edges.targets],
     )
     weights, marks = np.zeros((2, graph_count, role_count, role_count, item_count, item_count))
-    weights[cells] = sheet.numbers()
-    in_fit = matches(sheet, step.fit, strict=bool(context.simulation)).to_numpy()
+    weights[cells] = frame.numbers()
+    in_fit = matches(frame, step.fit, strict=bool(context.simulation)).to_numpy()
     marks[cells] = np.where(in_fit, _FIT, _TEST)
     reordered = (marks[0][:, :, order][:, :, :, order] for order in _generators(item_count))
     if not all((marks == each).all() for each in reordered) or not {_FIT, _TEST} <= {*marks.flat}:
@@ -162,15 +162,15 @@ def match_graphs(sheet: Sheet, step: array_steps.MatchGraphs, context: Context) 
             gains = np.full(len(one), gain)
             found += [(one, other, gains), (other, one, gains)]
     left, right, values = map(np.concatenate, zip(*found, strict=True))
-    nodes = context.collapse(sheet, [*columns, edges.key], edges.sources, np.zeros(grid.size))
-    nodes = replace(nodes, lost=sheet.lost)
+    nodes = context.collapse(frame, [*columns, edges.key], edges.sources, np.zeros(grid.size))
+    nodes = replace(nodes, lost=frame.lost)
     return paired(nodes, edges.key, left, right).with_data(values)
 
 
-def _node_grid(sheet: Sheet, step: array_steps.MatchGraphs, edges: _Edges) -> Ints:
+def _node_grid(frame: Frame, step: array_steps.MatchGraphs, edges: _Edges) -> Ints:
     """The nodes' numbers as [graph, role, item]. Each graph must have each item in each role."""
-    roles = _node_labels(sheet, step.role, edges)
-    items = _node_labels(sheet, step.item, edges)
+    roles = _node_labels(frame, step.role, edges)
+    items = _node_labels(frame, step.item, edges)
     nodes = np.lexsort((items, roles, edges.graphs))
     graph_count = int(edges.graphs.max()) + 1
     role_count = int(roles.max()) + 1
@@ -198,18 +198,18 @@ def _fully_crossed(grid: Ints, edges: _Edges, roles: Ints, items: Ints) -> bool:
     return bool(same.all() and (np.diff(items[grid]) > 0).all())
 
 
-def _group_of_each_graph(sheet: Sheet, by: list[str], graph_ids: Ints, context: Context) -> Ints:
+def _group_of_each_graph(frame: Frame, by: list[str], graph_ids: Ints, context: Context) -> Ints:
     """Each graph's group by the columns `by`, given each row's graph. A group needs two graphs."""
-    columns, ids = context.groups(sheet, by)
+    columns, ids = context.groups(frame, by)
     groups = ids[first_rows(graph_ids)]
-    require_of_groups(sheet, columns, ids, np.bincount(groups) > 1, "has only one graph")
+    require_of_groups(frame, columns, ids, np.bincount(groups) > 1, "has only one graph")
     return groups
 
 
-def _node_labels(sheet: Sheet, name: str, edges: _Edges) -> Ints:
+def _node_labels(frame: Frame, name: str, edges: _Edges) -> Ints:
     """Each node's code in the column `name`, which must be the same in all its rows."""
     edges.node_rows()  # It refuses a node that starts no edge.
-    found = per_group(codes(sheet.complete(sheet.key(name))), edges.sources)
+    found = per_group(codes(frame.column_without_gaps(frame.key(name))), edges.sources)
     if found is None:
         raise InvalidInput(f"{name} varies within one {edges.key}")
     return found

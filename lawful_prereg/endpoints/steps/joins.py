@@ -8,16 +8,16 @@ import polars as pl
 
 from lawful_prereg.endpoints import pipeline  # As a module, since it imports the steps in turn.
 from lawful_prereg.endpoints.context import Context
-from lawful_prereg.endpoints.matching import partners, require_comparable
-from lawful_prereg.endpoints.sheet import (
+from lawful_prereg.endpoints.frame import (
     DRAW,
     VALUE,
-    Sheet,
+    Frame,
     codes,
     first_rows,
     group_ids,
     is_constant,
 )
+from lawful_prereg.endpoints.matching import partners, require_comparable
 from lawful_prereg.endpoints.steps.groups import require_of_groups, rows_at
 from lawful_prereg.endpoints.steps.registry import implements
 from lawful_prereg.errors import InvalidInput, show
@@ -27,45 +27,45 @@ from lawful_prereg.stats.vectors import difference, mean_vectors, unit
 
 
 @implements("join")
-def join(sheet: Sheet, step: steps.Join, context: Context) -> Sheet:
+def join(frame: Frame, step: steps.Join, context: Context) -> Frame:
     """Add a column with the value of each row's partner in the step's own pipeline."""
     other = pipeline.run_pipeline(step, context, f"{context.step}.")
-    on = _kept_apart_in_both(sheet, other, context) + step.on
-    joined = other.scalars().gather(partners(sheet, other, on, step.from_))
-    return replace(sheet, frame=sheet.frame.with_columns(joined.alias(sheet.fresh(step.as_))))
+    on = _kept_apart_in_both(frame, other, context) + step.on
+    joined = other.scalars().gather(partners(frame, other, on, step.from_))
+    return replace(frame, df=frame.df.with_columns(joined.alias(frame.fresh(step.as_))))
 
 
 @implements("best")
-def best(sheet: Sheet, step: steps.Best, context: Context) -> Sheet:
+def best(frame: Frame, step: steps.Best, context: Context) -> Frame:
     """In each group, keep the rows at the level of `step.choose` where the step's own pipeline
     has its best value. The lowest level wins a tie. That column and its labels are dropped."""
     other = pipeline.run_pipeline(step, context, f"{context.step}.")
-    on = _kept_apart_in_both(sheet, other, context) + step.on
+    on = _kept_apart_in_both(frame, other, context) + step.on
     theirs = other.key(step.choose)
-    own = sheet.key(step.choose)
+    own = frame.key(step.choose)
     other.require_one_each([*other.keys(on), theirs], "candidate")
 
-    groups = group_ids(other.frame, other.keys(on))
+    groups = group_ids(other.df, other.keys(on))
     losses = -other.numbers() if step.best == "max" else other.numbers()
-    order = np.lexsort((codes(other.frame[theirs]), losses, groups))
-    winners = replace(other, frame=other.frame[order[first_rows(groups[order])]])
+    order = np.lexsort((codes(other.df[theirs]), losses, groups))
+    winners = replace(other, df=other.df[order[first_rows(groups[order])]])
 
-    require_comparable(sheet.frame[own], other.frame[theirs])
-    if lacking := {*other.frame[theirs]} - {*sheet.frame[own]}:
+    require_comparable(frame.df[own], other.df[theirs])
+    if lacking := {*other.df[theirs]} - {*frame.df[own]}:
         raise InvalidInput(f"{step.from_} could choose {own} {min(lacking)}, which these rows lack")
-    chosen = winners.frame[theirs].gather(partners(sheet, winners, on, step.from_))
-    dropped = {column for column in sheet.planned if own in (column, column.partition(".")[0])}
-    frame = sheet.frame.filter(sheet.frame[own] == chosen).drop(dropped, strict=False)
-    return replace(sheet, frame=frame, planned=sheet.planned - dropped)
+    chosen = winners.df[theirs].gather(partners(frame, winners, on, step.from_))
+    dropped = {column for column in frame.planned if own in (column, column.partition(".")[0])}
+    df = frame.df.filter(frame.df[own] == chosen).drop(dropped, strict=False)
+    return replace(frame, df=df, planned=frame.planned - dropped)
 
 
-def _kept_apart_in_both(sheet: Sheet, other: Sheet, context: Context) -> list[str]:
+def _kept_apart_in_both(frame: Frame, other: Frame, context: Context) -> list[str]:
     """The curve's column and the null draw, where both tables have them. Partners share these."""
-    return [name for name in context.apart if sheet.find(name) and other.find(name)]
+    return [name for name in context.apart if frame.find(name) and other.find(name)]
 
 
 @implements("project")
-def project(sheet: Sheet, step: steps.Project, context: Context) -> Sheet:
+def project(frame: Frame, step: steps.Project, context: Context) -> Frame:
     """Replace each vector v by (v − midpoint) · unit(high − low).
 
     `high` and `low` are the mean vectors of two sides of the step's own pipeline, which must hold
@@ -73,7 +73,7 @@ def project(sheet: Sheet, step: steps.Project, context: Context) -> Sheet:
     """
     fit = pipeline.run_pipeline(step, context, f"{context.step}.")
     matched = [DRAW, *step.on] if DRAW in fit.planned else step.on
-    vectors = sheet.vectors()
+    vectors = frame.vectors()
     fitting = fit.vectors()
     on = fit.keys(matched)
     if vectors.shape[1] != fitting.shape[1]:
@@ -81,11 +81,11 @@ def project(sheet: Sheet, step: steps.Project, context: Context) -> Sheet:
             f"the vectors have {vectors.shape[1]} coordinates here and {fitting.shape[1]} in "
             f"{step.from_}; make them in the same way, from one cohort's vocabulary"
         )
-    _require_other_prompts(sheet, fit)
-    ids = group_ids(fit.frame, on)
+    _require_other_prompts(frame, fit)
+    ids = group_ids(fit.df, on)
     for repeat in context.tables[step.from_].design.repeats:
         pooled = repeat in fit.planned and not repeat.startswith("prompt.")
-        if pooled and not is_constant(fit.frame[repeat], ids):
+        if pooled and not is_constant(fit.df[repeat], ids):
             raise InvalidInput(f"one direction would be fitted across {repeat}; add that to `on`")
     column = fit.key(step.column)
 
@@ -99,17 +99,17 @@ def project(sheet: Sheet, step: steps.Project, context: Context) -> Sheet:
     low = mean_of(step.low)
     midpoints = (high + low) / 2
     directions = unit(difference(high, low))
-    row_per_direction = replace(fit, frame=fit.frame[first_rows(ids)])
-    partner = partners(sheet, row_per_direction, matched, step.from_)
+    row_per_direction = replace(fit, df=fit.df[first_rows(ids)])
+    partner = partners(frame, row_per_direction, matched, step.from_)
     terms = (vectors - midpoints[partner]) * directions[partner]
-    return sheet.with_data(snapped(terms.sum(axis=1), np.abs(terms).sum(axis=1)))
+    return frame.with_data(snapped(terms.sum(axis=1), np.abs(terms).sum(axis=1)))
 
 
-def _require_other_prompts(scored: Sheet, fit: Sheet) -> None:
+def _require_other_prompts(scored: Frame, fit: Frame) -> None:
     """Refuse to score a prompt on a direction that was fitted to it."""
     if "prompt" not in scored.planned & fit.planned:
         return
-    if shared := {*scored.frame["prompt"]} & {*fit.frame["prompt"]}:
+    if shared := {*scored.df["prompt"]} & {*fit.df["prompt"]}:
         raise InvalidInput(
             f"the prompt {show(min(shared))} would be scored on a direction that it helped to "
             "fit; fit on other prompts"
@@ -117,27 +117,27 @@ def _require_other_prompts(scored: Sheet, fit: Sheet) -> None:
 
 
 @implements("stack")
-def stack(sheet: Sheet, step: steps.Stack, context: Context) -> Sheet:
+def stack(frame: Frame, step: steps.Stack, context: Context) -> Frame:
     """Append the rows of other pipelines, with a new key that names each row's pipeline. Only the
     keys and labels that all of them have are kept."""
     path = context.step
-    sheets = {step.name: sheet}
+    frames = {step.name: frame}
     for name, other in sorted(step.others.items()):
-        sheets[name] = pipeline.run_pipeline(other, context, f"{path}.{name}.")
-    parts = list(sheets.values())
-    shared = [c for c in sheet.frame.columns if all(c in part.planned for part in parts)]
+        frames[name] = pipeline.run_pipeline(other, context, f"{path}.{name}.")
+    parts = list(frames.values())
+    shared = [c for c in frame.df.columns if all(c in part.planned for part in parts)]
     vectors = _padded_vectors(parts) if any(part.holds_vectors for part in parts) else None
     for part, column in itertools.product(parts, [*shared, VALUE]):
-        require_comparable(sheet.frame[column], part.frame[column])
-    frames = [
-        part.frame.select(*shared, VALUE, pl.lit(name).alias(part.fresh(step.as_)))
-        for name, part in sheets.items()
+        require_comparable(frame.df[column], part.df[column])
+    dfs = [
+        part.df.select(*shared, VALUE, pl.lit(name).alias(part.fresh(step.as_)))
+        for name, part in frames.items()
     ]
-    stacked = Sheet(pl.concat(frames, how="vertical_relaxed"), frozenset([*shared, step.as_]))
+    stacked = Frame(pl.concat(dfs, how="vertical_relaxed"), frozenset([*shared, step.as_]))
     return stacked if vectors is None else stacked.with_vectors(vectors)
 
 
-def _padded_vectors(parts: list[Sheet]) -> Floats:
+def _padded_vectors(parts: list[Frame]) -> Floats:
     """All the tables' vectors, padded to one width with zeros, which change no length or angle."""
     matrices = [part.vectors() for part in parts]
     width = max(matrix.shape[1] for matrix in matrices)

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from lawful_prereg.endpoints.context import Context
-from lawful_prereg.endpoints.sheet import DRAW, VALUE, Sheet, codes, copied_rows
+from lawful_prereg.endpoints.frame import DRAW, VALUE, Frame, codes, copied_rows
 from lawful_prereg.endpoints.steps.groups import require_of_groups
 from lawful_prereg.endpoints.steps.registry import implements
 from lawful_prereg.endpoints.steps.rows import matching_rows
@@ -16,13 +16,13 @@ from lawful_prereg.stats.arrays import Ints, magnitude, snapped
 from lawful_prereg.stats.vectors import difference, members, unit
 
 
-def _places(sheet: Sheet, columns: list[str], ids: Ints) -> tuple[Ints, Ints]:
+def _places(frame: Frame, columns: list[str], ids: Ints) -> tuple[Ints, Ints]:
     """For each row, how many of its group have a larger value, and how many have the same.
 
     Where a null's draws differ in their labels alone, one draw is ranked for all.
     """
-    values = sheet.numbers()
-    rows_per_draw = copied_rows(sheet.frame.select(*columns, VALUE)) if DRAW in columns else 0
+    values = frame.numbers()
+    rows_per_draw = copied_rows(frame.df.select(*columns, VALUE)) if DRAW in columns else 0
     ranked = rows_per_draw or len(ids)
     above, tied = graphs.places(values[:ranked], ids[:ranked])
     copies = len(ids) // ranked
@@ -30,33 +30,33 @@ def _places(sheet: Sheet, columns: list[str], ids: Ints) -> tuple[Ints, Ints]:
 
 
 @implements("nearest")
-def nearest(sheet: Sheet, step: array_steps.Nearest, context: Context) -> Sheet:
+def nearest(frame: Frame, step: array_steps.Nearest, context: Context) -> Frame:
     """Keep the `step.count` rows of each group with the largest values. A tie for the last places
     goes to the lower level of `step.ties`."""
-    columns, ids = context.groups(sheet, step.by)
+    columns, ids = context.groups(frame, step.by)
     require_of_groups(
-        sheet, columns, ids, np.bincount(ids) >= step.count, f"has under {step.count} rows"
+        frame, columns, ids, np.bincount(ids) >= step.count, f"has under {step.count} rows"
     )
-    column = sheet.key(step.ties)
-    above, tied = _places(sheet, columns, ids)
+    column = frame.key(step.ties)
+    above, tied = _places(frame, columns, ids)
     contested = np.flatnonzero((above < step.count) & (above + tied > step.count))
     if len(contested):
-        order = codes(sheet.complete(column).gather(contested))
+        order = codes(frame.column_without_gaps(column).gather(contested))
         ahead, equal = graphs.places(-order.astype(np.float64), ids[contested])
         clear = np.bincount(ids[contested], equal > 1, minlength=ids.max() + 1) == 0
-        require_of_groups(sheet, columns, ids, clear, f"has a tie that {column} does not break")
+        require_of_groups(frame, columns, ids, clear, f"has a tie that {column} does not break")
         above[contested] += ahead
-    return context.narrowed(sheet.rows(pl.Series(above < step.count)))
+    return context.narrowed(frame.rows(pl.Series(above < step.count)))
 
 
 @implements("auc", "reciprocal_rank")
-def retrieval(sheet: Sheet, step: array_steps.Retrieval, context: Context) -> Sheet:
+def retrieval(frame: Frame, step: array_steps.Retrieval, context: Context) -> Frame:
     """Reduce each group to how high its values rank the hits, which are the rows that match: as
     their ROC AUC against the other rows, or as 1 / the best hit's rank. Ties share a mean rank."""
-    columns, ids = context.groups(sheet, step.by)
-    by_design, by_data = matching_rows(sheet, step.match, context)
+    columns, ids = context.groups(frame, step.by)
+    by_design, by_data = matching_rows(frame, step.match, context)
     hits = (by_design if by_data is None else by_design & by_data).to_numpy()
-    above, tied = _places(sheet, columns, ids)
+    above, tied = _places(frame, columns, ids)
     ranks = above + (tied + 1) / 2
     sizes = np.bincount(ids)
     hit_counts = np.bincount(ids, hits)
@@ -77,19 +77,19 @@ def retrieval(sheet: Sheet, step: array_steps.Retrieval, context: Context) -> Sh
     if context.simulation and by_data is not None:  # Other data could give each group both kinds.
         values = np.where(defined, values, context.simulation.uniform(len(values)))
     else:
-        require_of_groups(sheet, columns, ids, defined, f"needs {needed}")
-    return context.collapse(sheet, columns, ids, values)
+        require_of_groups(frame, columns, ids, defined, f"needs {needed}")
+    return context.collapse(frame, columns, ids, values)
 
 
 @implements("residuals")
-def residuals(sheet: Sheet, step: array_steps.Residuals, context: Context) -> Sheet:
+def residuals(frame: Frame, step: array_steps.Residuals, context: Context) -> Frame:
     """Replace each value by its residual from a least-squares fit, within its group, on an
     intercept and `step.columns`."""
-    columns, ids = context.groups(sheet, step.by)
-    predictors = np.stack([sheet.numbers(sheet.column(name)) for name in step.columns])
+    columns, ids = context.groups(frame, step.by)
+    predictors = np.stack([frame.numbers(frame.column(name)) for name in step.columns])
     enough = np.bincount(ids) > len(predictors) + 1
-    require_of_groups(sheet, columns, ids, enough, "has no more rows than coefficients")
-    values = sheet.numbers()
+    require_of_groups(frame, columns, ids, enough, "has no more rows than coefficients")
+    values = frame.numbers()
     unexplained = np.empty(len(ids))
     for rows in members(ids):
         x = predictors[:, rows]
@@ -97,15 +97,15 @@ def residuals(sheet: Sheet, step: array_steps.Residuals, context: Context) -> Sh
         y = values[rows] - values[rows].mean()
         coefficients = np.linalg.lstsq(x, y)[0]
         unexplained[rows] = snapped(y - x @ coefficients, magnitude(values[rows]))
-    return sheet.with_data(unexplained)
+    return frame.with_data(unexplained)
 
 
 @implements("adjusted_rand")
-def adjusted_rand(sheet: Sheet, step: array_steps.AdjustedRand, context: Context) -> Sheet:
+def adjusted_rand(frame: Frame, step: array_steps.AdjustedRand, context: Context) -> Frame:
     """Reduce each group to the adjusted Rand index between two partitions of its rows: by value,
     and by `step.column`."""
-    columns, ids = context.groups(sheet, step.by)
-    column = sheet.column(step.column)
-    context.compare(sheet, column)
-    left, right = (codes(sheet.scalars(name)) for name in (VALUE, column))
-    return context.collapse(sheet, columns, ids, graphs.adjusted_rand(left, right, ids))
+    columns, ids = context.groups(frame, step.by)
+    column = frame.column(step.column)
+    context.note_comparison(frame, column)
+    left, right = (codes(frame.scalars(name)) for name in (VALUE, column))
+    return context.collapse(frame, columns, ids, graphs.adjusted_rand(left, right, ids))

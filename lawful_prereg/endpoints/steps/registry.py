@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, get_args
 
 from lawful_prereg.endpoints.context import Context
-from lawful_prereg.endpoints.sheet import Sheet
+from lawful_prereg.endpoints.frame import Frame
 from lawful_prereg.spec.base_step import BaseStep
 from lawful_prereg.spec.steps import Step
 
-StepFunction = Callable[[Sheet, Any, Context], Sheet]
+StepFunction = Callable[[Frame, Any, Context], Frame]
 F = TypeVar("F", bound=StepFunction)
 
 FUNCTIONS: dict[str, StepFunction] = {}

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from lawful_prereg.endpoints.context import Context
-from lawful_prereg.endpoints.sheet import Sheet, codes, first_rows
+from lawful_prereg.endpoints.frame import Frame, codes, first_rows
 from lawful_prereg.endpoints.steps.registry import implements
 from lawful_prereg.errors import InvalidInput, hint, show
 from lawful_prereg.spec import array_steps
@@ -16,9 +16,9 @@ _NGRAM_RANGES = {"word_tfidf": (1, 2), "character_tfidf": (3, 5)}
 
 
 @implements("text_vectors")
-def text_vectors(sheet: Sheet, step: array_steps.TextVectors, context: Context) -> Sheet:
+def text_vectors(frame: Frame, step: array_steps.TextVectors, context: Context) -> Frame:
     """Replace each row's value by a vector of features of its prompt's text."""
-    prompts = sheet.complete(sheet.key("prompt"))
+    prompts = frame.column_without_gaps(frame.key("prompt"))
     ids = codes(prompts)
     own = prompts.gather(first_rows(ids)).to_list()
     if unknown := [prompt for prompt in own if prompt not in context.texts]:
@@ -29,7 +29,7 @@ def text_vectors(sheet: Sheet, step: array_steps.TextVectors, context: Context) 
         )
     fitting = context.cohorts[step.cohort] if step.cohort else own
     texts, training = (tuple(context.texts[prompt] for prompt in part) for part in (own, fitting))
-    return sheet.with_vectors(_features(step, texts, training), ids)
+    return frame.with_vectors(_features(step, texts, training), ids)
 
 
 @functools.lru_cache(maxsize=8)
@@ -65,18 +65,18 @@ def _features(
 
 
 @implements("vectors")
-def word_vectors(sheet: Sheet, step: array_steps.WordVectors, context: Context) -> Sheet:
+def word_vectors(frame: Frame, step: array_steps.WordVectors, context: Context) -> Frame:
     """Reduce each group to a vector with a coordinate for each level of `step.column`, which holds
     the sum of the values at that level. Rows with no level add nothing."""
-    columns, ids = context.groups(sheet, step.by)
-    series = sheet.frame[sheet.column(step.column)]
+    columns, ids = context.groups(frame, step.by)
+    series = frame.df[frame.column(step.column)]
     words = codes(series)
-    weights = np.where(series.is_null().to_numpy(), 0.0, sheet.numbers())
+    weights = np.where(series.is_null().to_numpy(), 0.0, frame.numbers())
     shape = (int(ids.max()) + 1, int(words.max()) + 1)
     _require_room(*shape)
     vectors = np.zeros(shape)
     np.add.at(vectors, (ids, words), weights)
-    return context.collapse(sheet, columns, ids, vectors)
+    return context.collapse(frame, columns, ids, vectors)
 
 
 def _require_room(rows: int, width: int) -> None:

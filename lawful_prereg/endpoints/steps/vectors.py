@@ -9,10 +9,10 @@ import numpy as np
 import polars as pl
 
 from lawful_prereg.endpoints.context import Context
-from lawful_prereg.endpoints.sheet import (
+from lawful_prereg.endpoints.frame import (
     OTHER,
     VALUE,
-    Sheet,
+    Frame,
     codes,
     first_rows,
 )
@@ -37,29 +37,29 @@ _TRUSTED_NEIGHBOURS = 5
 
 
 @implements("normalize")
-def normalize(sheet: Sheet, step: array_steps.Normalize, context: Context) -> Sheet:
+def normalize(frame: Frame, step: array_steps.Normalize, context: Context) -> Frame:
     """Scale each vector to length 1."""
-    return sheet.with_vectors(unit(sheet.vectors()))
+    return frame.with_vectors(unit(frame.vectors()))
 
 
 @implements("center")
-def center(sheet: Sheet, step: array_steps.Center, context: Context) -> Sheet:
+def center(frame: Frame, step: array_steps.Center, context: Context) -> Frame:
     """Subtract from each vector the mean vector of its group."""
-    vectors = sheet.vectors()
-    _, ids = context.groups(sheet, step.by)
-    return sheet.with_vectors(difference(vectors, mean_vectors(vectors, ids)[ids]))
+    vectors = frame.vectors()
+    _, ids = context.groups(frame, step.by)
+    return frame.with_vectors(difference(vectors, mean_vectors(vectors, ids)[ids]))
 
 
 @implements("cosine", "jaccard", "distance")
-def pairs(sheet: Sheet, step: array_steps.Pairwise, context: Context) -> Sheet:
+def pairs(frame: Frame, step: array_steps.Pairwise, context: Context) -> Frame:
     """Give each pair of vectors in a group a row, whose value is their similarity or distance."""
-    store, pointers = sheet.stored()
-    key = sheet.key(step.column)
-    columns, ids = context.groups(sheet, step.by)
-    sheet.require_one_each([*columns, key], "vector of")
+    store, pointers = frame.stored()
+    key = frame.key(step.column)
+    columns, ids = context.groups(frame, step.by)
+    frame.require_one_each([*columns, key], "vector of")
     sizes = np.bincount(ids)
-    levels = codes(sheet.complete(key))
-    require_of_groups(sheet, columns, ids, sizes > 1, "has one vector, and so no pair")
+    levels = codes(frame.column_without_gaps(key))
+    require_of_groups(frame, columns, ids, sizes > 1, "has one vector, and so no pair")
     count = int((sizes * (sizes - 1)).sum())
     if count > MAX_ROWS:
         raise InvalidInput(f"it would give {count:,} pairs; the limit is {MAX_ROWS:,}")
@@ -71,55 +71,55 @@ def pairs(sheet: Sheet, step: array_steps.Pairwise, context: Context) -> Sheet:
         values = pairwise(step.step, store[pointers[rows]])
         found.append((rows[one], rows[other], values[one, other]))
     left, right, values = map(np.concatenate, zip(*found, strict=True))
-    return paired(sheet, key, left, right).with_data(values)
+    return paired(frame, key, left, right).with_data(values)
 
 
-def paired(sheet: Sheet, key: str, left: Ints, right: Ints) -> Sheet:
+def paired(frame: Frame, key: str, left: Ints, right: Ints) -> Frame:
     """A row for each pair of row numbers (left[i], right[i]). It is the left row, with the right
     row's `key` as the column `other`, and that key's labels as `other.x`."""
-    own = [c for c in sheet.frame.columns if c == key or c.startswith(f"{key}.")]
-    names = {c: OTHER + c.removeprefix(key) for c in own if c in sheet.planned}
-    others = sheet.frame.select(list(names)).rename(names)[right]
-    frame = sheet.frame[left].with_columns(others)
-    return replace(sheet, frame=frame, planned=sheet.planned | {*names.values()})
+    own = [c for c in frame.df.columns if c == key or c.startswith(f"{key}.")]
+    names = {c: OTHER + c.removeprefix(key) for c in own if c in frame.planned}
+    others = frame.df.select(list(names)).rename(names)[right]
+    df = frame.df[left].with_columns(others)
+    return replace(frame, df=df, planned=frame.planned | {*names.values()})
 
 
 @implements("nearest_centroid")
-def nearest_centroid(sheet: Sheet, step: array_steps.NearestCentroid, context: Context) -> Sheet:
+def nearest_centroid(frame: Frame, step: array_steps.NearestCentroid, context: Context) -> Frame:
     """Predict each row's label as that of the class whose mean vector is nearest by cosine."""
     fit = functools.partial(classifiers.nearest_centroid, idf=step.idf)
-    return _cross_validate(sheet, step, context, fit)
+    return _cross_validate(frame, step, context, fit)
 
 
 @implements("probe")
-def probe(sheet: Sheet, step: array_steps.Probe, context: Context) -> Sheet:
+def probe(frame: Frame, step: array_steps.Probe, context: Context) -> Frame:
     """Predict each row's label by a linear probe."""
     fit = functools.partial(
         classifiers.probe, method=step.method, penalty=step.penalty, scale=step.scale
     )
-    return _cross_validate(sheet, step, context, fit)
+    return _cross_validate(frame, step, context, fit)
 
 
 def _cross_validate(
-    sheet: Sheet, step: array_steps.Classifier, context: Context, fit: classifiers.Classifier
-) -> Sheet:
+    frame: Frame, step: array_steps.Classifier, context: Context, fit: classifiers.Classifier
+) -> Frame:
     """Replace each vector by the label that `fit` predicts from the other folds of its group."""
-    store, pointers = sheet.stored()
-    columns, ids = context.groups(sheet, step.by)
-    column = sheet.key(step.column)
-    held = sheet.key(step.hold_out)
+    store, pointers = frame.stored()
+    columns, ids = context.groups(frame, step.by)
+    column = frame.key(step.column)
+    held = frame.key(step.hold_out)
     if column == held:
         raise InvalidInput(f"with each level of {column} held out, none could be predicted")
-    context.compare(sheet, column)
-    labels = codes(sheet.complete(column))
-    folds = codes(sheet.complete(held))
+    context.note_comparison(frame, column)
+    labels = codes(frame.column_without_gaps(column))
+    folds = codes(frame.column_without_gaps(held))
     if step.folds:
         if step.folds > folds.max() + 1:
             raise InvalidInput(f"folds: {held} has only {folds.max() + 1} levels")
         folds = folds % step.folds
     for name, found in ((column, labels), (f"fold of {held}", folds)):
         varies = np.bincount(ids, found != found[first_rows(ids)][ids]) > 0
-        require_of_groups(sheet, columns, ids, varies, f"has only one {name}")
+        require_of_groups(frame, columns, ids, varies, f"has only one {name}")
 
     # Groups with the same vectors and folds, such as a null's draws, are fitted together.
     alike: dict[bytes, list[Ints]] = {}
@@ -131,42 +131,42 @@ def _cross_validate(
         predictions[draws] = classifiers.held_out_labels(
             vectors, folds[draws[0]], labels[draws], fit
         )
-    predicted = sheet.frame[column].gather(first_rows(labels)[predictions]).alias(VALUE)
+    predicted = frame.df[column].gather(first_rows(labels)[predictions]).alias(VALUE)
     if predicted.dtype != pl.String:
         predicted = predicted.cast(pl.Float64)
-    return replace(sheet, frame=sheet.frame.with_columns(predicted))
+    return replace(frame, df=frame.df.with_columns(predicted))
 
 
 @implements("pca")
-def pca(sheet: Sheet, step: array_steps.Embed, context: Context) -> Sheet:
+def pca(frame: Frame, step: array_steps.Embed, context: Context) -> Frame:
     """Reduce each group's vectors to their first principal components."""
-    return _embed(sheet, step, context, _pca, too_few=step.components)
+    return _embed(frame, step, context, _pca, too_few=step.components)
 
 
 @implements("umap")
-def umap(sheet: Sheet, step: array_steps.Embed, context: Context) -> Sheet:
+def umap(frame: Frame, step: array_steps.Embed, context: Context) -> Frame:
     """Reduce each group's vectors by UMAP. In a rehearsal PCA, which is quick, stands in for it."""
     if not importlib.util.find_spec("umap"):
         raise InvalidInput("umap-learn is not installed; run `pip install lawful-prereg[umap]`")
     reduce = _pca if context.simulation else _umap
-    return _embed(sheet, step, context, reduce, too_few=max(step.components + 1, step.neighbors))
+    return _embed(frame, step, context, reduce, too_few=max(step.components + 1, step.neighbors))
 
 
 def _embed(
-    sheet: Sheet,
+    frame: Frame,
     step: array_steps.Embed,
     context: Context,
     reduce: Callable[[Floats, array_steps.Embed], Floats],
     too_few: int,
-) -> Sheet:
+) -> Frame:
     """Apply `reduce` to each group, which must have more than `too_few` vectors. The result holds
     the reduced vectors, or else for each group the score of quality that `step.report` names."""
-    vectors = sheet.vectors()
-    columns, ids = context.groups(sheet, step.by)
+    vectors = frame.vectors()
+    columns, ids = context.groups(frame, step.by)
     if step.report == "trustworthiness":
         too_few = max(too_few, 2 * _TRUSTED_NEIGHBOURS)
     enough = np.bincount(ids) > too_few
-    require_of_groups(sheet, columns, ids, enough, f"needs more than {too_few} vectors")
+    require_of_groups(frame, columns, ids, enough, f"needs more than {too_few} vectors")
     reduced = np.empty((len(ids), step.components))
     scores = []
     for rows in members(ids):
@@ -179,8 +179,8 @@ def _embed(
             settings = {"n_neighbors": _TRUSTED_NEIGHBOURS, "metric": "cosine"}
             scores.append(trustworthiness(vectors[rows], reduced[rows], **settings))
     if step.report == "vectors":
-        return sheet.with_vectors(reduced)
-    return context.collapse(sheet, columns, ids, np.array(scores))
+        return frame.with_vectors(reduced)
+    return context.collapse(frame, columns, ids, np.array(scores))
 
 
 def _pca(vectors: Floats, step: array_steps.Embed) -> Floats:
@@ -201,12 +201,12 @@ def _umap(vectors: Floats, step: array_steps.Embed) -> Floats:
 
 
 @implements("coordinates")
-def coordinates(sheet: Sheet, step: array_steps.Coordinates, context: Context) -> Sheet:
+def coordinates(frame: Frame, step: array_steps.Coordinates, context: Context) -> Frame:
     """Give each of a vector's first coordinates a row, numbered from 1 in the key `axis`."""
-    vectors = sheet.vectors()
+    vectors = frame.vectors()
     if step.count > vectors.shape[1]:
         raise InvalidInput(f"count: the vectors have only {vectors.shape[1]} coordinates")
     rows, axes = np.divmod(np.arange(len(vectors) * step.count), step.count)
-    frame = sheet.frame[rows].with_columns(pl.Series(sheet.fresh(AXIS), axes + 1))
-    expanded = replace(sheet, frame=frame, planned=sheet.planned | {AXIS})
+    df = frame.df[rows].with_columns(pl.Series(frame.fresh(AXIS), axes + 1))
+    expanded = replace(frame, df=df, planned=frame.planned | {AXIS})
     return expanded.with_data(vectors[rows, axes])

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from lawful_prereg.endpoints.context import Context
-from lawful_prereg.endpoints.sheet import VALUE, Sheet
+from lawful_prereg.endpoints.frame import VALUE, Frame
 from lawful_prereg.endpoints.steps import word_lists as lists
 from lawful_prereg.endpoints.steps.registry import implements
 from lawful_prereg.endpoints.steps.word_lists import Entry, Words
@@ -24,24 +24,24 @@ _STEM = 5
 
 
 @implements("drop_words")
-def drop_words(sheet: Sheet, step: steps.DropWords, context: Context) -> Sheet:
+def drop_words(frame: Frame, step: steps.DropWords, context: Context) -> Frame:
     """Remove from each list the step's words, and those in its row's text columns."""
     listed = {word.lower() for word in step.words}
     kept = []
-    columns = [lists.texts_of(sheet, name) for name in step.columns]
-    for row, words in enumerate(lists.lists_of(sheet)):
+    columns = [lists.texts_of(frame, name) for name in step.columns]
+    for row, words in enumerate(lists.lists_of(frame)):
         barred = listed.union(*(lists.words_in(column[row]) for column in columns))
         kept.append([entry for entry in words if entry.word not in barred])
-    return lists.with_lists(sheet, kept)
+    return lists.with_lists(frame, kept)
 
 
 @implements("prompt_filter")
-def prompt_filter(sheet: Sheet, step: steps.PromptFilter, context: Context) -> Sheet:
+def prompt_filter(frame: Frame, step: steps.PromptFilter, context: Context) -> Frame:
     """Copy each row for each level of a new key `filter`, with that filter applied to its list."""
-    prompts = map(lists.words_in, lists.prompts_of(sheet, context))
-    pairs = zip(lists.lists_of(sheet), prompts, strict=True)
+    prompts = map(lists.words_in, lists.prompts_of(frame, context))
+    pairs = zip(lists.lists_of(frame), prompts, strict=True)
     found = [_filtered(words, prompt, name) for words, prompt in pairs for name in step.filters]
-    return lists.with_lists(lists.crossed(sheet, "filter", step.filters), found)
+    return lists.with_lists(lists.crossed(frame, "filter", step.filters), found)
 
 
 def _filtered(words: Words, prompt: set[str], name: str) -> Words:
@@ -58,11 +58,11 @@ def _filtered(words: Words, prompt: set[str], name: str) -> Words:
 
 
 @implements("consensus", "pool_words")
-def merge(sheet: Sheet, step: steps.Merge, context: Context) -> Sheet:
+def merge(frame: Frame, step: steps.Merge, context: Context) -> Frame:
     """Reduce each group to one list: of the words that all its lists hold (`consensus`), or that
     any does (`pool_words`). A word weighs its mean, with 0 for a list that lacks it."""
-    columns, ids = context.groups(sheet, step.by)
-    given = lists.lists_of(sheet)
+    columns, ids = context.groups(frame, step.by)
+    given = lists.lists_of(frame)
 
     def words_of(rows: list[int]) -> Words:
         weights = defaultdict(list)
@@ -75,14 +75,14 @@ def merge(sheet: Sheet, step: steps.Merge, context: Context) -> Sheet:
         )
 
     found = [words_of(rows) for rows in lists.members(ids)]
-    return lists.with_lists(lists.merged(sheet, context, columns, ids), found)
+    return lists.with_lists(lists.merged(frame, context, columns, ids), found)
 
 
 @implements("weigh_words")
-def weigh_words(sheet: Sheet, step: steps.Reweigh, context: Context) -> Sheet:
+def weigh_words(frame: Frame, step: steps.Reweigh, context: Context) -> Frame:
     """Give each word the new weight that `step.weight` names, and sort the lists again."""
-    found = lists.lists_of(sheet)
-    _, ids = context.groups(sheet, step.by)
+    found = lists.lists_of(frame)
+    _, ids = context.groups(frame, step.by)
 
     def weight(entry: Entry, index: int, holders: int, total: int) -> float:
         """Of the word at `index` of a list, which `holders` of a group's `total` lists hold."""
@@ -104,17 +104,17 @@ def weigh_words(sheet: Sheet, step: steps.Reweigh, context: Context) -> Sheet:
                 entry._replace(weight=weight(entry, index, holders[entry.word], len(rows)))
                 for index, entry in enumerate(found[row])
             )
-    return lists.with_lists(sheet, found)
+    return lists.with_lists(frame, found)
 
 
 @implements("top_words")
-def top_words(sheet: Sheet, step: steps.TopWords, context: Context) -> Sheet:
+def top_words(frame: Frame, step: steps.TopWords, context: Context) -> Frame:
     """Keep the first `step.count` words of each list."""
-    return lists.with_lists(sheet, [words[: step.count] for words in lists.lists_of(sheet)])
+    return lists.with_lists(frame, [words[: step.count] for words in lists.lists_of(frame)])
 
 
 @implements("terms_found")
-def terms_found(sheet: Sheet, step: steps.TermsFound, context: Context) -> Sheet:
+def terms_found(frame: Frame, step: steps.TermsFound, context: Context) -> Frame:
     """Count the words of each list that another measurement tracks as terms, in the planned rows
     that agree with this row on `step.on`."""
     tracking = [name for name, table in context.tables.items() if "term" in table.keys]
@@ -123,40 +123,40 @@ def terms_found(sheet: Sheet, step: steps.TermsFound, context: Context) -> Sheet
         raise InvalidInput(f"measurement: {show(step.measurement)} has no terms; {known}")
     table = context.tables[step.measurement]
     terms = defaultdict(set)
-    theirs = Sheet(PlannedRows(table).frame(), frozenset(table.planned))
+    theirs = Frame(PlannedRows(table).frame(), frozenset(table.planned))
 
-    def keys(side: Sheet) -> list[tuple[object, ...]]:
+    def keys(side: Frame) -> list[tuple[object, ...]]:
         columns = side.keys(step.on)
-        return side.frame.select(columns).rows() if columns else [()] * len(side.frame)
+        return side.df.select(columns).rows() if columns else [()] * len(side.df)
 
     for key, term in zip(keys(theirs), lists.texts_of(theirs, "term"), strict=True):
         terms[key].add(term.lower())
-    if unmatched := [key for key in keys(sheet) if key not in terms]:
+    if unmatched := [key for key in keys(frame) if key not in terms]:
         raise InvalidInput(f"on: {show(unmatched[0])} has no row in {step.measurement}")
-    pairs = zip(lists.lists_of(sheet), keys(sheet), strict=True)
+    pairs = zip(lists.lists_of(frame), keys(frame), strict=True)
     counts = [sum(entry.word in terms[key] for entry in words) for words, key in pairs]
-    return sheet.with_data(np.array(counts, dtype=np.float64))
+    return frame.with_data(np.array(counts, dtype=np.float64))
 
 
 @implements("spell_words")
-def spell_words(sheet: Sheet, step: steps.SpellWords, context: Context) -> Sheet:
+def spell_words(frame: Frame, step: steps.SpellWords, context: Context) -> Frame:
     """Write each list as a text value: "fire, snow" or, with the support, "fire (3), snow (2)"."""
 
     def spelt(entry: Entry) -> str:
         return f"{entry.word} ({entry.support})" if step.support else entry.word
 
-    texts = [", ".join(map(spelt, words)) for words in lists.lists_of(sheet)]
-    return replace(sheet, frame=sheet.frame.with_columns(pl.Series(VALUE, texts)), levels={})
+    texts = [", ".join(map(spelt, words)) for words in lists.lists_of(frame)]
+    return replace(frame, df=frame.df.with_columns(pl.Series(VALUE, texts)), levels={})
 
 
 @implements("word_rows")
-def word_rows(sheet: Sheet, step: steps.WordRows, context: Context) -> Sheet:
+def word_rows(frame: Frame, step: steps.WordRows, context: Context) -> Frame:
     """Give each word a row, with its weight as the value. An empty list keeps one row, of the word
     "" and no weight, so that no planned row is lost."""
-    found = [words or [Entry("", 0)] for words in lists.lists_of(sheet)]
+    found = [words or [Entry("", 0)] for words in lists.lists_of(frame)]
     owners = np.repeat(np.arange(len(found)), [len(words) for words in found])
     entries = [entry for words in found for entry in words]
-    frame = lists.without_lists(sheet).frame[owners]
-    frame = frame.with_columns(pl.Series(sheet.fresh("word"), [entry.word for entry in entries]))
+    df = lists.without_lists(frame).df[owners]
+    df = df.with_columns(pl.Series(frame.fresh("word"), [entry.word for entry in entries]))
     weights = np.array([entry.weight for entry in entries], dtype=np.float64)
-    return replace(sheet, frame=frame).with_data(weights)
+    return replace(frame, df=df).with_data(weights)

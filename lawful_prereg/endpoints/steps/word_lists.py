@@ -1,4 +1,4 @@
-"""How a sheet holds a list of words in each row."""
+"""How a frame holds a list of words in each row."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from lawful_prereg.endpoints.context import Context
-from lawful_prereg.endpoints.sheet import VALUE, Sheet, is_constant
+from lawful_prereg.endpoints.frame import VALUE, Frame, is_constant
 from lawful_prereg.errors import InvalidInput, show
 from lawful_prereg.stats import vectors
 from lawful_prereg.stats.arrays import Ints
@@ -39,47 +39,47 @@ def ordered(entries: Iterable[Entry]) -> Words:
     return sorted(entries, key=lambda e: (-float(f"{e.weight:.12g}"), -e.support, e.word))
 
 
-def lists_of(sheet: Sheet) -> list[Words]:
+def lists_of(frame: Frame) -> list[Words]:
     """Each row's list of words. Raises InvalidInput if no step has made any."""
-    if _LISTS not in sheet.frame.columns:
+    if _LISTS not in frame.df.columns:
         raise InvalidInput(
             "the rows hold no lists of words; make them with candidates or ranked_words, "
             "and merge them only with consensus or pool_words"
         )
-    return [[Entry(**entry) for entry in row] for row in sheet.frame[_LISTS].to_list()]
+    return [[Entry(**entry) for entry in row] for row in frame.df[_LISTS].to_list()]
 
 
-def with_lists(sheet: Sheet, lists: list[Words], shown: list[str] | None = None) -> Sheet:
+def with_lists(frame: Frame, lists: list[Words], shown: list[str] | None = None) -> Frame:
     """The table with a list in each row, and that list's length as the value. `shown` is each
     list's text for the results; by default its words and weights."""
-    if SHOWN in sheet.planned:
+    if SHOWN in frame.planned:
         raise InvalidInput(f"the key {SHOWN} is in the way of the lists of words; rename it")
     shown = shown or [", ".join(f"{e.word} {e.weight:.4g}" for e in words) for words in lists]
-    frame = sheet.frame.with_columns(
+    df = frame.df.with_columns(
         pl.Series(_LISTS, [[entry._asdict() for entry in words] for words in lists], _DTYPE),
         pl.Series(SHOWN, shown, pl.String),
         pl.Series(VALUE, [len(words) for words in lists], pl.Float64),
     )
-    return replace(sheet, frame=frame)
+    return replace(frame, df=df)
 
 
-def without_lists(sheet: Sheet) -> Sheet:
+def without_lists(frame: Frame) -> Frame:
     """The table without the columns that hold and show the lists."""
-    return replace(sheet, frame=sheet.frame.drop(_LISTS, SHOWN))
+    return replace(frame, df=frame.df.drop(_LISTS, SHOWN))
 
 
-def merged(sheet: Sheet, context: Context, columns: list[str], ids: Ints) -> Sheet:
+def merged(frame: Frame, context: Context, columns: list[str], ids: Ints) -> Frame:
     """One row for each group, whose value is yet to be set."""
-    return context.collapse(sheet, columns, ids, np.zeros(ids.max() + 1))
+    return context.collapse(frame, columns, ids, np.zeros(ids.max() + 1))
 
 
-def crossed(sheet: Sheet, key: str, levels: Sequence[str | int]) -> Sheet:
+def crossed(frame: Frame, key: str, levels: Sequence[str | int]) -> Frame:
     """Each row once for each level of a new key."""
-    if key in sheet.frame.columns:
+    if key in frame.df.columns:
         raise InvalidInput(f"it would overwrite the column {show(key)}")
-    frame = sheet.frame[np.repeat(np.arange(len(sheet.frame)), len(levels))]
-    frame = frame.with_columns(pl.Series(key, [*levels] * len(sheet.frame)))
-    return replace(sheet, frame=frame, planned=sheet.planned | {key})
+    df = frame.df[np.repeat(np.arange(len(frame.df)), len(levels))]
+    df = df.with_columns(pl.Series(key, [*levels] * len(frame.df)))
+    return replace(frame, df=df, planned=frame.planned | {key})
 
 
 def members(ids: Ints) -> list[list[int]]:
@@ -87,18 +87,18 @@ def members(ids: Ints) -> list[list[int]]:
     return [rows.tolist() for rows in vectors.members(ids)]
 
 
-def texts_of(sheet: Sheet, name: str = VALUE) -> list[str]:
+def texts_of(frame: Frame, name: str = VALUE) -> list[str]:
     """A column as strings. Raises InvalidInput if it is not text or has gaps."""
-    series = sheet.complete(sheet.column(name))
+    series = frame.column_without_gaps(frame.column(name))
     if series.dtype != pl.String:
         raise InvalidInput(f"{show(series.name)} is not text, and text is needed")
     return series.to_list()
 
 
-def prompts_of(sheet: Sheet, context: Context, ids: Ints | None = None) -> list[str]:
+def prompts_of(frame: Frame, context: Context, ids: Ints | None = None) -> list[str]:
     """The text of each row's prompt. Given each row's group in `ids`, a group must have only
     one."""
-    names = sheet.complete(sheet.column("prompt"))
+    names = frame.column_without_gaps(frame.column("prompt"))
     if ids is not None and not is_constant(names, ids):
         raise InvalidInput("by: a group has several prompts; add prompt")
     if unknown := [name for name in names.unique().sort() if name not in context.texts]:

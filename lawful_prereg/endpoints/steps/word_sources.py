@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from lawful_prereg.endpoints.context import Context
-from lawful_prereg.endpoints.sheet import Sheet, first_rows
+from lawful_prereg.endpoints.frame import Frame, first_rows
 from lawful_prereg.endpoints.steps import word_lists as lists
 from lawful_prereg.endpoints.steps.registry import implements
 from lawful_prereg.endpoints.steps.word_lists import Entry, Words
@@ -21,22 +21,22 @@ _ALPHABETIC = re.compile(r"[A-Za-z]{3,}")
 _MADE_UP = [f" word{letter}" for letter in "abcdefghijklmnopqrstuvwx"]
 
 
-def _tokens(sheet: Sheet, context: Context) -> list[str]:
+def _tokens(frame: Frame, context: Context) -> list[str]:
     """Each row's value, which is a token's text. A rehearsal draws made-up words instead."""
-    tokens = lists.texts_of(sheet)
+    tokens = lists.texts_of(frame)
     if context.simulation:
         return [_MADE_UP[i] for i in context.simulation.below(len(_MADE_UP), (len(tokens),))]
     return tokens
 
 
 @implements("candidates")
-def candidates(sheet: Sheet, step: steps.Candidates, context: Context) -> Sheet:
+def candidates(frame: Frame, step: steps.Candidates, context: Context) -> Frame:
     """Reduce each group of top tokens to a list of words, weighted by how many rows each won."""
-    columns, ids = context.groups(sheet, step.by)
-    tokens = _tokens(sheet, context)
-    prompts = lists.prompts_of(sheet, context, ids)
-    ranks = sheet.numbers(sheet.column(step.ties)).tolist()
-    excluded = lists.texts_of(sheet, step.excluding)
+    columns, ids = context.groups(frame, step.by)
+    tokens = _tokens(frame, context)
+    prompts = lists.prompts_of(frame, context, ids)
+    ranks = frame.numbers(frame.column(step.ties)).tolist()
+    excluded = lists.texts_of(frame, step.excluding)
 
     def words_of(rows: list[int]) -> Words:
         prompt = prompts[rows[0]].lower()
@@ -56,7 +56,7 @@ def candidates(sheet: Sheet, step: steps.Candidates, context: Context) -> Sheet:
         return lists.ordered(Entry(word, weight) for word, weight in weights.items())
 
     found = [words_of(rows) for rows in lists.members(ids)]
-    return lists.with_lists(lists.merged(sheet, context, columns, ids), found)
+    return lists.with_lists(lists.merged(frame, context, columns, ids), found)
 
 
 def _may_be_word(token: str, prompt: str) -> bool:
@@ -73,12 +73,12 @@ def _may_be_word(token: str, prompt: str) -> bool:
 
 
 @implements("ranked_words")
-def ranked_words(sheet: Sheet, step: steps.RankedWords, context: Context) -> Sheet:
+def ranked_words(frame: Frame, step: steps.RankedWords, context: Context) -> Frame:
     """Reduce each group of ranked tokens to a list of its distinct alphabetic words. The word at
     index r weighs (W − r) / W, where W is the size of the largest group."""
-    columns, ids = context.groups(sheet, step.by)
-    tokens = _tokens(sheet, context)
-    places = sheet.numbers(sheet.key(step.column)).tolist()
+    columns, ids = context.groups(frame, step.by)
+    tokens = _tokens(frame, context)
+    places = frame.numbers(frame.key(step.column)).tolist()
     longest = int(np.bincount(ids).max())
 
     def words_of(rows: list[int]) -> Words:
@@ -89,8 +89,8 @@ def ranked_words(sheet: Sheet, step: steps.RankedWords, context: Context) -> She
         return [Entry(word, (longest - index) / longest) for index, word in enumerate(words)]
 
     found = [words_of(rows) for rows in lists.members(ids)]
-    carried = sheet.frame.select(*map(sheet.column, step.carry))
-    result = lists.merged(sheet, context, columns, ids)
+    carried = frame.df.select(*map(frame.column, step.carry))
+    result = lists.merged(frame, context, columns, ids)
     if step.carry:
-        result = replace(result, frame=result.frame.with_columns(carried[first_rows(ids)]))
+        result = replace(result, df=result.df.with_columns(carried[first_rows(ids)]))
     return lists.with_lists(result, found)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from lawful_prereg.endpoints.context import Context
-from lawful_prereg.endpoints.sheet import Sheet, codes, group_ids
+from lawful_prereg.endpoints.frame import Frame, codes, group_ids
 from lawful_prereg.endpoints.steps import word_lists as lists
 from lawful_prereg.endpoints.steps.registry import implements
 from lawful_prereg.endpoints.steps.word_lists import Entry, Words
@@ -12,7 +12,7 @@ from lawful_prereg.spec import word_steps as steps
 from lawful_prereg.stats.arrays import TIE, Floats, Ints, dense, rebatched, snapped
 from lawful_prereg.stats.multiplicity import adjust
 from lawful_prereg.stats.permutations import Relabellings
-from lawful_prereg.stats.stream import Stream
+from lawful_prereg.stats.random_generator import RandomGenerator
 from lawful_prereg.stats.vectors import membership
 
 _REHEARSED_DRAWS = 100
@@ -30,17 +30,17 @@ def _matrix(found: list[Words]) -> tuple[list[str], Floats]:
 
 
 @implements("enrichment")
-def enrichment(sheet: Sheet, step: steps.Enrichment, context: Context) -> Sheet:
+def enrichment(frame: Frame, step: steps.Enrichment, context: Context) -> Frame:
     """Reduce each cell (a level of `step.column` in a group) to the words that weigh most there.
 
     A word's new weight is its mean weight in that cell less its mean in the group. The value
     counts the words whose permutation p, adjusted over the group's words, is significant.
     """
-    given = lists.lists_of(sheet)
-    levels = codes(sheet.complete(sheet.key(step.column)))
-    blocks = group_ids(sheet.frame, sheet.keys(step.within))
-    columns, cells = context.groups(sheet, [*step.by, step.column])
-    _, groups = context.groups(sheet, step.by)
+    given = lists.lists_of(frame)
+    levels = codes(frame.column_without_gaps(frame.key(step.column)))
+    blocks = group_ids(frame.df, frame.keys(step.within))
+    columns, cells = context.groups(frame, [*step.by, step.column])
+    _, groups = context.groups(frame, step.by)
     found: list[Words] = [[] for _ in range(cells.max() + 1)]
     p_texts: list[dict[str, str]] = [{} for _ in found]
     discoveries = np.zeros(len(found))
@@ -50,7 +50,9 @@ def enrichment(sheet: Sheet, step: steps.Enrichment, context: Context) -> Sheet:
             raise InvalidInput(f"column: a group has only one level of {step.column}")
         words, weights = _matrix([given[row] for row in rows])
         resamples = _REHEARSED_DRAWS if context.simulation else step.resamples
-        draws = Relabellings(labels, blocks[rows], resamples, Stream(step.seed, "enrichment"))
+        draws = Relabellings(
+            labels, blocks[rows], resamples, RandomGenerator(step.seed, "enrichment")
+        )
         best, excess, p = _excess(weights, labels, draws)
         adjusted = adjust(p, "benjamini_hochberg")
         cell_of_label = dict(zip(labels, cells[rows], strict=True))
@@ -66,7 +68,7 @@ def enrichment(sheet: Sheet, step: steps.Enrichment, context: Context) -> Sheet:
         ", ".join(f"{entry.word} {entry.weight:.4g} {texts[entry.word]}" for entry in entries)
         for entries, texts in zip(found, p_texts, strict=True)
     ]
-    result = lists.with_lists(lists.merged(sheet, context, columns, cells), found, shown)
+    result = lists.with_lists(lists.merged(frame, context, columns, cells), found, shown)
     return result.with_data(discoveries)
 
 
@@ -101,13 +103,13 @@ def _excess(weights: Floats, labels: Ints, draws: Relabellings) -> tuple[Ints, F
 
 
 @implements("streams")
-def streams(sheet: Sheet, step: steps.Streams, context: Context) -> Sheet:
+def rngs(frame: Frame, step: steps.Streams, context: Context) -> Frame:
     """In each group, find the words whose weight has the largest area along `step.column`. Every
     row then lists those words, in the order of their first appearance, with its own weights."""
-    found = lists.lists_of(sheet)
-    depths = sheet.numbers(sheet.key(step.column))
+    found = lists.lists_of(frame)
+    depths = frame.numbers(frame.key(step.column))
     low, high = step.window or (-np.inf, np.inf)
-    for group in lists.members(context.groups(sheet, step.by)[1]):
+    for group in lists.members(context.groups(frame, step.by)[1]):
         rows = sorted(group, key=depths.__getitem__)
         inside = (depths[rows] >= low) & (depths[rows] <= high)
         if inside.sum() < 2 or not np.diff(depths[rows]).all():
@@ -122,4 +124,4 @@ def streams(sheet: Sheet, step: steps.Streams, context: Context) -> Sheet:
         chosen.sort(key=first_appearance.__getitem__)
         for row, own in zip(rows, weights.tolist(), strict=True):
             found[row] = [Entry(words[at], own[at]) for at in chosen]
-    return lists.with_lists(sheet, found)
+    return lists.with_lists(frame, found)

@@ -20,6 +20,7 @@ from lawful_prereg.engine.model import LanguageModel
 from lawful_prereg.engine.runner import Engine
 from lawful_prereg.errors import InvalidInput, RunFailed, show
 
+_ACCELERATOR_BATCH_NUMBERS = 1 << 22
 _BATCH_NUMBERS = {"cpu": 1 << 19}
 """Numbers in one batch of cotangents: on a CPU, few enough that its temporaries stay cached."""
 
@@ -50,7 +51,8 @@ def record_jacobians(
     wanted = torch.tensor(range(model.d_model) if rows is None else rows, device=model.device)
     is_plain = engine.path == "plain"
     numbers_per_row = (len(tokens) - 1 - skip) * model.d_model
-    max_batch = max(_BATCH_NUMBERS.get(model.device.type, 1 << 22) // numbers_per_row, 1)
+    budget = _BATCH_NUMBERS.get(model.device.type, _ACCELERATOR_BATCH_NUMBERS)
+    max_batch = max(budget // numbers_per_row, 1)
     batch_size = 1 if is_plain else _part_size(len(wanted), max_batch)
     padding = wanted[: -len(wanted) % batch_size]  # The last batch is filled with repeats.
     batches = torch.cat([wanted, padding]).view(-1, batch_size)

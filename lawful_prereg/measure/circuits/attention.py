@@ -10,11 +10,11 @@ from lawful_prereg.measure.circuits.patching.session import PatchingConfig
 from lawful_prereg.measure.circuits.planning import LawPlan, LawPlanning
 from lawful_prereg.measure.circuits.task import Counterfactuals, LawTask
 from lawful_prereg.spec.circuit import CircuitAttention
-from lawful_prereg.spec.lock import Table
+from lawful_prereg.spec.lock import TablePlan
 from lawful_prereg.store.records import Arrays
 
 
-def plan(spec: CircuitAttention, planning: LawPlanning) -> Table:
+def plan(spec: CircuitAttention, planning: LawPlanning) -> TablePlan:
     """Plan a row for each test recording and each head whose pattern and values can be read."""
     law_plan = LawPlan(spec, planning)
     if not law_plan.model.open_heads:

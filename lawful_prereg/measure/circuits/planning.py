@@ -15,8 +15,8 @@ from lawful_prereg.spec import protocol
 from lawful_prereg.spec.base import repeated
 from lawful_prereg.spec.circuit import Circuit, LawInputs, OnCircuit, TorchModel
 from lawful_prereg.spec.laws import Doppler
-from lawful_prereg.spec.lock import Axis, Design, Table
-from lawful_prereg.stats.sketch import same_content
+from lawful_prereg.spec.lock import Axis, Design, TablePlan
+from lawful_prereg.stats.minhash import same_content
 
 
 class LawPlanning(Protocol):
@@ -126,7 +126,7 @@ class LawPlan(Generic[LawSpecT]):
         derivation: type[Derivation[LawSpecT]],
         resolvable: float | None = None,
         labels: dict[str, list[Any]] | None = None,
-    ) -> Table:
+    ) -> TablePlan:
         """The table of a kind's `derivation`, with one chunk for each test recording.
 
         `resolvable` is what `check_family` returned, and `labels` label the kind's own key.
@@ -144,7 +144,7 @@ class LawPlan(Generic[LawSpecT]):
             model=self.model.dump(),
             files=self.files,
         )
-        return Table(
+        return TablePlan(
             axes=axes,
             columns=describe_columns(axes, derivation.columns),
             design=Design(repeats=[derivation.key]),

@@ -17,15 +17,15 @@ from lawful_prereg.measure.circuits.task import LawTask, distance, same_shapes
 from lawful_prereg.physics import Array
 from lawful_prereg.physics.law import Probed
 from lawful_prereg.spec.circuit import CircuitProbe
-from lawful_prereg.spec.lock import Table
-from lawful_prereg.stats.stream import Stream
+from lawful_prereg.spec.lock import TablePlan
+from lawful_prereg.stats.random_generator import RandomGenerator
 from lawful_prereg.store.records import FITTED, Arrays
 
 _MEAN = "mean of "
 """Among the fitted arrays, the prefix of a block's mean head outputs."""
 
 
-def plan(spec: CircuitProbe, planning: LawPlanning) -> Table:
+def plan(spec: CircuitProbe, planning: LawPlanning) -> TablePlan:
     """Plan a row for each test recording and each site that can be probed."""
     return LawPlan(spec, planning).table(ProbeRows)
 
@@ -44,7 +44,7 @@ class ProbeTask(LawTask[CircuitProbe]):
         """Fit the probes, and store them unless an earlier run has."""
         self.records.write_arrays(FITTED, self._fit())
 
-    def search_distance(self, stream: Stream, count: int) -> float:
+    def search_distance(self, rng: RandomGenerator, count: int) -> float:
         """Fit the probes again, and compare what they predict for the first test recording. Their
         weights are not compared, since weak directions make those unstable."""
         stored = self.records.read_arrays(FITTED) or {}
@@ -72,7 +72,8 @@ class ProbeTask(LawTask[CircuitProbe]):
         features, target = self._features_and_target([self.test_recordings[chunk]], means)
         predicted = []
         for site in self.derivation.sites():
-            weights, intercept = fitted[site][:-1], fitted[site][-1]
+            weights = fitted[site][:-1]
+            intercept = fitted[site][-1]
             predicted.append(features[site] @ weights + intercept)
         return {"target": target.astype(np.float32), "predicted": np.array(predicted, np.float32)}
 

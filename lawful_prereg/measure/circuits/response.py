@@ -9,11 +9,11 @@ from lawful_prereg.measure.circuits.patching.session import PatchingConfig, Patc
 from lawful_prereg.measure.circuits.planning import LawPlan, LawPlanning
 from lawful_prereg.measure.circuits.task import LawTask
 from lawful_prereg.spec.circuit import CircuitResponse
-from lawful_prereg.spec.lock import Table
+from lawful_prereg.spec.lock import TablePlan
 from lawful_prereg.store.records import Arrays
 
 
-def plan(spec: CircuitResponse, planning: LawPlanning) -> Table:
+def plan(spec: CircuitResponse, planning: LawPlanning) -> TablePlan:
     """Plan a row for each test recording and each alpha, with the midpoints labelled."""
     law_plan = LawPlan(spec, planning)
     resolvable = law_plan.check_family(spec.family, spec.grid, law_plan.test, scored=False)

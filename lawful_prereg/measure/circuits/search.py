@@ -17,14 +17,14 @@ from lawful_prereg.measure.circuits.planning import LawPlan, LawPlanning
 from lawful_prereg.measure.circuits.task import Counterfactuals, LawTask, distance, require_plain
 from lawful_prereg.physics import Array
 from lawful_prereg.spec.circuit import Circuit
-from lawful_prereg.spec.lock import Table
-from lawful_prereg.stats.stream import Stream
+from lawful_prereg.spec.lock import TablePlan
+from lawful_prereg.stats.random_generator import RandomGenerator
 from lawful_prereg.store.records import Arrays
 
 _SETS_PER_FILE = 32
 
 
-def plan(spec: Circuit, planning: LawPlanning) -> Table:
+def plan(spec: Circuit, planning: LawPlanning) -> TablePlan:
     """Plan a row for each test recording and each tau, if the recordings are fit for a search."""
     law_plan = LawPlan(spec, planning)
     problems = Problems()
@@ -51,12 +51,12 @@ class SearchTask(LawTask[Circuit]):
         trace.search()
         trace.flush()
 
-    def search_distance(self, stream: Stream, count: int) -> float:
+    def search_distance(self, rng: RandomGenerator, count: int) -> float:
         """Recompute the trace's baselines and `count` of its patched sets on the plain path."""
         trace = self.stored_trace()
         plain = Counterfactuals(self, self.config.plain, self.read_recordings(self.spec.search))
         sets = list(trace.outputs)
-        chosen = {f"set {n}": sets[n] for n in np.argsort(stream.uniform(len(sets)))[:count]}
+        chosen = {f"set {n}": sets[n] for n in np.argsort(rng.uniform(len(sets)))[:count]}
         return distance(
             trace.baselines | {name: trace.outputs[patched] for name, patched in chosen.items()},
             plain.baselines | {name: plain.patch(patched) for name, patched in chosen.items()},
@@ -100,8 +100,8 @@ class SearchTask(LawTask[Circuit]):
         random one from another recording. One of its own neighbours would resemble it."""
         start = sum(self._sample_counts[:chunk])
         count = self._sample_counts[chunk]
-        stream = Stream(self.lock.protocol.seed, "control", chunk, draw, alpha)
-        among_others = stream.below(sum(self._sample_counts) - count, (count,))
+        rng = RandomGenerator(self.lock.protocol.seed, "control", chunk, draw, alpha)
+        among_others = rng.below(sum(self._sample_counts) - count, (count,))
         return np.where(among_others < start, among_others, among_others + count)
 
 
@@ -144,7 +144,7 @@ class _GrowingTrace(Trace):
 
     def _self_check(self) -> float:
         """Recompute one unstored set at one alpha on the plain path, and return the distance."""
-        draws = Stream(self.seed, "self-check", self.spec.id, self.file_count).uniform(2)
+        draws = RandomGenerator(self.seed, "self-check", self.spec.id, self.file_count).uniform(2)
         patched = self.unstored[int(draws[0] * len(self.unstored))]
         alpha = int(draws[1] * len(self.spec.alphas))
         session = PatchingSession(self.task.config.plain, self.task.samples(self.recordings).inputs)

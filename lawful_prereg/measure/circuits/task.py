@@ -25,7 +25,7 @@ from lawful_prereg.physics.recordings import read_recordings
 from lawful_prereg.seal.layout import inside
 from lawful_prereg.spec.circuit import Circuit, TorchModel
 from lawful_prereg.spec.laws import Doppler, Source
-from lawful_prereg.stats.stream import Stream
+from lawful_prereg.stats.random_generator import RandomGenerator
 from lawful_prereg.store.records import Arrays, Piece
 
 TOLERANCE = 1e-3
@@ -77,7 +77,7 @@ class LawTask(ChunkwiseTask, Generic[LawSpecT]):
     def outputs(self, config: PatchingConfig, chunk: int) -> Arrays:
         """Compute the arrays to store for the test recording number `chunk`."""
 
-    def search_distance(self, stream: Stream, count: int) -> float:
+    def search_distance(self, rng: RandomGenerator, count: int) -> float:
         """Recompute up to `count` samples of what `prepare` stored from the search recordings,
         and return their distance from it."""
         return 0.0
@@ -104,10 +104,10 @@ class LawTask(ChunkwiseTask, Generic[LawSpecT]):
         """The records' folder, and the chunk's file in it."""
         return f"{self.paths.name(self.records.progress.folder)}: {part_name(chunk)}.safetensors"
 
-    def prepared_distances(self, stream: Stream, count: int) -> dict[str, float]:
+    def prepared_distances(self, rng: RandomGenerator, count: int) -> dict[str, float]:
         """`search_distance`, under its description."""
         folder = self.paths.name(self.records.progress.folder)
-        return {f"{folder}: what the search recordings gave": self.search_distance(stream, count)}
+        return {f"{folder}: what the search recordings gave": self.search_distance(rng, count)}
 
     def stored_trace(self) -> Trace:
         """Read what the search has stored so far."""

@@ -15,13 +15,13 @@ from lawful_prereg.measure.language.spans import (
 )
 from lawful_prereg.measure.lenses import RAW, lens_axis
 from lawful_prereg.measure.planning import Planning, distinct_prefixes
-from lawful_prereg.spec.lock import Column, Table
+from lawful_prereg.spec.lock import Column, TablePlan
 from lawful_prereg.spec.measurements import Capture
 
 MAX_NUMBERS = 1 << 32
 
 
-def plan(spec: Capture, planning: Planning) -> Table:
+def plan(spec: Capture, planning: Planning) -> TablePlan:
     """The table of a `capture`: one row for each prompt, position, layer, site and lens."""
     prompts, use = planning.cohort(spec.cohort)
     problems = Problems()

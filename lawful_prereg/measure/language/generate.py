@@ -9,14 +9,14 @@ from lawful_prereg.measure.language.parts import TablePart, join_parts, with_wor
 from lawful_prereg.measure.language.plan import LanguageJob, NoEdits, Plan
 from lawful_prereg.measure.language.reads.text import TextRead, plan_text
 from lawful_prereg.measure.planning import Planning, cut_chunks, distinct_prefixes, prompt_axis
-from lawful_prereg.spec.lock import Axis, Table
+from lawful_prereg.spec.lock import Axis, TablePlan
 from lawful_prereg.spec.measurements import Generate
 
 _CACHED_PER_TOKEN = 16
 """In the size of a chunk, caching the keys and values of this many tokens counts as one token."""
 
 
-def plan(spec: Generate, planning: Planning) -> Table:
+def plan(spec: Generate, planning: Planning) -> TablePlan:
     """The table of a `generate`: one row for each prompt and edit."""
     prompts, use = planning.cohort(spec.cohort)
     text = plan_text(spec.max_tokens, planning, prompts)

@@ -6,14 +6,14 @@ from typing import Any
 
 from lawful_prereg.measure.job import JobFields
 from lawful_prereg.measure.planning import Planning, computed_table
-from lawful_prereg.spec.lock import Axis, Column, Table
+from lawful_prereg.spec.lock import Axis, Column, TablePlan
 from lawful_prereg.spec.measurements import ColumnType
 from lawful_prereg.spec.protocol import Use
 
 
 @dataclass(frozen=True, kw_only=True)
 class TablePart:
-    """What one part of a plan adds to the `Table` fields of the same names."""
+    """What one part of a plan adds to the `TablePlan` fields of the same names."""
 
     axes: Sequence[Axis] = ()
     values: Mapping[str, ColumnType | Column] = field(default_factory=dict)
@@ -25,7 +25,7 @@ class TablePart:
     notes: Sequence[str] = ()
 
 
-def join_parts(planning: Planning, use: Use, *parts: TablePart) -> Table:
+def join_parts(planning: Planning, use: Use, *parts: TablePart) -> TablePlan:
     """The table that these parts make, with their axes in order and no chunks yet.
 
     It refuses a table of too many rows, so call it before cutting the rows into chunks.
@@ -47,6 +47,6 @@ def join_parts(planning: Planning, use: Use, *parts: TablePart) -> Table:
     )
 
 
-def with_work(table: Table, *, chunks: list[int], cost: int) -> Table:
+def with_work(table: TablePlan, *, chunks: list[int], cost: int) -> TablePlan:
     """The table with the rows at which its chunks end, and its cost in tokens through the model."""
     return table.model_copy(update={"chunks": chunks, "cost": cost})

@@ -15,11 +15,11 @@ from lawful_prereg.measure.language.reads.answers import (
     plan_answers,
 )
 from lawful_prereg.measure.planning import Planning, distinct_prefixes
-from lawful_prereg.spec.lock import Table
+from lawful_prereg.spec.lock import TablePlan
 from lawful_prereg.spec.measurements import Patch
 
 
-def plan(spec: Patch, planning: Planning) -> Table:
+def plan(spec: Patch, planning: Planning) -> TablePlan:
     """The table of a `patch`: one row for each prompt, rule, donor, position, layer and site."""
     prompts, use = planning.cohort(spec.cohort)
     problems = Problems()

@@ -25,14 +25,14 @@ from lawful_prereg.measure.language.spans import (
 )
 from lawful_prereg.measure.lenses import RAW, lens_axis
 from lawful_prereg.measure.planning import Planning, distinct_prefixes
-from lawful_prereg.spec.lock import Table
+from lawful_prereg.spec.lock import TablePlan
 from lawful_prereg.spec.measurements import Readout
 
 _DECODINGS_PER_TOKEN = 5
 """In a table's cost, decoding this many states over the whole vocabulary counts as one token."""
 
 
-def plan(spec: Readout, planning: Planning) -> Table:
+def plan(spec: Readout, planning: Planning) -> TablePlan:
     """The table of a `readout`: one row for each prompt, position, layer and lens, and for each
     tracked term or each rank if those are read."""
     prompts, use = planning.cohort(spec.cohort)

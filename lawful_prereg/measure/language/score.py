@@ -4,11 +4,11 @@ from lawful_prereg.measure.language.parts import TablePart, join_parts, with_wor
 from lawful_prereg.measure.language.plan import LanguageJob, NoEdits, Plan
 from lawful_prereg.measure.language.reads.answers import ANSWER_COLUMNS, AnswerRead, plan_answers
 from lawful_prereg.measure.planning import Planning, cut_chunks, distinct_prefixes, prompt_axis
-from lawful_prereg.spec.lock import Table
+from lawful_prereg.spec.lock import TablePlan
 from lawful_prereg.spec.measurements import Score
 
 
-def plan(spec: Score, planning: Planning) -> Table:
+def plan(spec: Score, planning: Planning) -> TablePlan:
     """The table of a `score`: one row for each prompt."""
     prompts, use = planning.cohort(spec.cohort)
     answers = plan_answers(spec, planning, prompts, ANSWER_COLUMNS)

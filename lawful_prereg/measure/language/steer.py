@@ -10,11 +10,11 @@ from lawful_prereg.measure.language.reads.answers import (
     plan_answers,
 )
 from lawful_prereg.measure.planning import Planning, cut_chunks, distinct_prefixes, prompt_axis
-from lawful_prereg.spec.lock import Table
+from lawful_prereg.spec.lock import TablePlan
 from lawful_prereg.spec.measurements import Steer
 
 
-def plan(spec: Steer, planning: Planning) -> Table:
+def plan(spec: Steer, planning: Planning) -> TablePlan:
     """The table of a `steer`: one row for each prompt, layer, direction and dose."""
     prompts, use = planning.cohort(spec.cohort)
     problems = Problems()

@@ -6,7 +6,7 @@ from typing import ClassVar
 from lawful_prereg.errors import Refused
 from lawful_prereg.measure.tasks.base import Rechecked, Replayed, ReplayReport, Task
 from lawful_prereg.measure.tasks.sampling import LEAST_ROWS, sampled_chunks
-from lawful_prereg.stats.stream import Stream
+from lawful_prereg.stats.random_generator import RandomGenerator
 
 
 class ChunkwiseTask(Task):
@@ -24,7 +24,7 @@ class ChunkwiseTask(Task):
     def describe_chunk(self, chunk: int) -> str:
         """Name a chunk's file, as the start of a message that goes on with "differs by"."""
 
-    def prepared_distances(self, stream: Stream, count: int) -> dict[str, float]:
+    def prepared_distances(self, rng: RandomGenerator, count: int) -> dict[str, float]:
         """Recompute up to `count` samples of what `prepare` stored. Map its description, in the
         form of `describe_chunk`, to its distance from what is stored."""
         return {}
@@ -34,16 +34,16 @@ class ChunkwiseTask(Task):
         if stored := self.records.progress.chunks:
             gap = self.chunk_distance(max(stored))
         else:
-            stream = Stream(self.lock.protocol.seed, "recheck")
-            gap = max(self.prepared_distances(stream, 2).values(), default=0.0)
+            rng = RandomGenerator(self.lock.protocol.seed, "recheck")
+            gap = max(self.prepared_distances(rng, 2).values(), default=0.0)
         return Rechecked(gap, agrees=gap <= self.tolerance)
 
     def replay(self, seed: int, rows: int | None, seconds: float) -> Replayed:
         """Compare random chunks, and a sample of what `prepare` stored."""
-        stream = Stream(seed, "replay", self.records.measurement)
-        chunks = sampled_chunks(self.table, stream, rows, seconds)
+        rng = RandomGenerator(seed, "replay", self.records.measurement)
+        chunks = sampled_chunks(self.table, rng, rows, seconds)
         chunk_gaps = {chunk: self.chunk_distance(chunk) for chunk in chunks}
-        gaps = self.prepared_distances(stream, rows or LEAST_ROWS)
+        gaps = self.prepared_distances(rng, rows or LEAST_ROWS)
         gaps |= {self.describe_chunk(chunk): gap for chunk, gap in chunk_gaps.items()}
         worst = max(gaps, key=lambda subject: gaps[subject])
         if gaps[worst] > self.tolerance:

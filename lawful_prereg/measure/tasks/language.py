@@ -15,7 +15,7 @@ from lawful_prereg.measure.job import BaseJob
 from lawful_prereg.measure.tasks.base import Rechecked, Replayed, ReplayReport, Task, TaskInputs
 from lawful_prereg.measure.tasks.sampling import LEAST_ROWS, affordable_rows, choose_rows
 from lawful_prereg.spec.lock import Lock, unpack
-from lawful_prereg.stats.stream import Stream
+from lawful_prereg.stats.random_generator import RandomGenerator
 from lawful_prereg.store.records import FITTED, Piece
 
 _HALF_PRECISION_ROWS = 4
@@ -31,7 +31,7 @@ class LanguageTask(Task):
         super().__init__(inputs)
         self.engine = inputs.get_engine()
         self.job = make_job(self.lock, self.records.measurement, self.paths.root)
-        self._stream = Stream(self.lock.protocol.seed, "self-check", self.records.measurement)
+        self._rng = RandomGenerator(self.lock.protocol.seed, "self-check", self.records.measurement)
         random_chunk = self.table.span(self._draw(range(len(self.table.chunks))))
         self._always_checked = self._draw_rows(random_chunk, 1)
         self._always_checked |= self._draw_rows(self.job.longest(), 1)
@@ -82,9 +82,9 @@ class LanguageTask(Task):
 
         if rows is None and self.table.rows > LEAST_ROWS:
             rows = affordable_rows(self.lock, self.table, _seconds_per_token(self.engine), seconds)
-        stream = Stream(seed, "replay", self.records.measurement)
-        sample = choose_rows(self.records, self.lock, rows or self.table.rows, stream)
-        shuffled = stream.uniform(len(sample)).argsort()
+        rng = RandomGenerator(seed, "replay", self.records.measurement)
+        sample = choose_rows(self.records, self.lock, rows or self.table.rows, rng)
+        shuffled = rng.uniform(len(sample)).argsort()
         plain_rows = sorted(sample[index] for index in shuffled[:_REPLAYED_PLAIN_ROWS])
 
         agreements = []
@@ -122,7 +122,7 @@ class LanguageTask(Task):
         return {self._draw(candidates) for _ in range(count)}
 
     def _draw(self, choices: Sequence[int]) -> int:
-        return choices[int(self._stream.uniform(1)[0] * len(choices))]
+        return choices[int(self._rng.uniform(1)[0] * len(choices))]
 
     def _self_check_failure(self, mismatch: Mismatch) -> RunFailed:
         cause = (

@@ -14,7 +14,7 @@ from lawful_prereg.seal.history import History
 from lawful_prereg.seal.layout import StudyPaths, inside
 from lawful_prereg.spec.lock import unpack
 from lawful_prereg.spec.measurements import Python
-from lawful_prereg.stats.stream import Stream
+from lawful_prereg.stats.random_generator import RandomGenerator
 from lawful_prereg.store.records import Piece
 
 
@@ -59,7 +59,7 @@ class PythonTask(ChunkwiseTask):
             model=self.model_folder,
             dtype=model.dtype if model else None,
             device=self.device,
-            seed=int(Stream(self.lock.protocol.seed, spec.id, chunk).words((1,), 4)[0]),
+            seed=int(RandomGenerator(self.lock.protocol.seed, spec.id, chunk).words((1,), 4)[0]),
             arguments=spec.dump()["arguments"],
             files={name: inside(self.paths.root, name) for name in spec.files},
             read=self._read,

@@ -8,9 +8,9 @@ import numpy as np
 
 from lawful_prereg.endpoints.analysis import loader
 from lawful_prereg.endpoints.influence import influential_rows
-from lawful_prereg.spec.lock import Lock, Table
+from lawful_prereg.spec.lock import Lock, TablePlan
 from lawful_prereg.stats.arrays import Ints
-from lawful_prereg.stats.stream import Stream
+from lawful_prereg.stats.random_generator import RandomGenerator
 from lawful_prereg.store.records import Records
 
 LEAST_ROWS = 32
@@ -24,7 +24,7 @@ _SECONDS_PER_ROW = 1e-4
 """What a row costs outside the model."""
 
 
-def affordable_rows(lock: Lock, table: Table, seconds_per_token: float, seconds: float) -> int:
+def affordable_rows(lock: Lock, table: TablePlan, seconds_per_token: float, seconds: float) -> int:
     """How many rows to replay: all if they take about `seconds`, or else as many as take half of
     that."""
     per_row = _TOKENS_PER_ROW * seconds_per_token + _SECONDS_PER_ROW
@@ -37,7 +37,7 @@ def affordable_rows(lock: Lock, table: Table, seconds_per_token: float, seconds:
     return max(int(seconds / 2 / (tokens * seconds_per_token + per_row)), LEAST_ROWS)
 
 
-def choose_rows(records: Records, lock: Lock, count: int, stream: Stream) -> list[int]:
+def choose_rows(records: Records, lock: Lock, count: int, rng: RandomGenerator) -> list[int]:
     """Choose `count` rows, in rising order: those that move the primary endpoints most, and a
     random sample."""
     table = records.table
@@ -48,32 +48,34 @@ def choose_rows(records: Records, lock: Lock, count: int, stream: Stream) -> lis
     if wanted > 0:
         load = loader(records.history, lock)
         influential = influential_rows(lock, load, records.measurement, wanted)
-    return _fill_evenly(influential, table, count, stream)
+    return _fill_evenly(influential, table, count, rng)
 
 
-def _fill_evenly(rows: list[int], table: Table, count: int, stream: Stream) -> list[int]:
+def _fill_evenly(rows: list[int], table: TablePlan, count: int, rng: RandomGenerator) -> list[int]:
     """Add rows that cover the levels of every axis evenly, so that forging only one direction or
     one layer, which can be enough to change a verdict, does not slip through the sample."""
     shape = [len(axis) for axis in table.axes]
     chosen = dict.fromkeys(rows)  # An ordered set.
     while len(chosen) < count:
-        indices = tuple(_shuffled_cycles(size, count, stream) for size in shape)
+        indices = tuple(_shuffled_cycles(size, count, rng) for size in shape)
         chosen |= dict.fromkeys(np.ravel_multi_index(indices, shape).tolist())
     return sorted(list(chosen)[:count])
 
 
-def _shuffled_cycles(size: int, count: int, stream: Stream) -> Ints:
+def _shuffled_cycles(size: int, count: int, rng: RandomGenerator) -> Ints:
     """The first `count` numbers of a series of random permutations of `range(size)`."""
     cycles = math.ceil(count / size)
-    return stream.uniform(cycles * size).reshape(cycles, size).argsort(axis=1).ravel()[:count]
+    return rng.uniform(cycles * size).reshape(cycles, size).argsort(axis=1).ravel()[:count]
 
 
-def sampled_chunks(table: Table, stream: Stream, rows: int | None, seconds: float) -> Iterator[int]:
+def sampled_chunks(
+    table: TablePlan, rng: RandomGenerator, rows: int | None, seconds: float
+) -> Iterator[int]:
     """Chunks in a random order, for tables whose cost the lock cannot know: enough for `rows`, or
     by default as many as the caller gets through in `seconds`."""
     deadline = time.monotonic() + seconds
     taken = 0
-    for chunk in stream.uniform(len(table.chunks)).argsort().tolist():
+    for chunk in rng.uniform(len(table.chunks)).argsort().tolist():
         enough = taken >= rows if rows else taken >= LEAST_ROWS and time.monotonic() > deadline
         if enough:
             return

@@ -20,8 +20,10 @@ class Heads(nn.Module):
     def __init__(self, attention: nn.MultiheadAttention) -> None:
         super().__init__()
         self.attention = attention
-        self.pattern = nn.Identity()
+        self.pattern = nn.Identity()  # These two exist only to be hooked.
         self.values = nn.Identity()
+        # torch applies the projection inside the attention's call, where no hook reaches it. So an
+        # identity takes its place here, and the caller, which keeps the real one, applies that.
         identity = nn.Linear(attention.embed_dim, attention.embed_dim).to(attention.out_proj.weight)
         nn.init.eye_(identity.weight)
         nn.init.zeros_(identity.bias)

@@ -18,7 +18,7 @@ from lawful_prereg.measure.language.parts import TablePart
 from lawful_prereg.measure.language.plan import Read, Rows
 from lawful_prereg.measure.language.reads import edit_size
 from lawful_prereg.measure.planning import AnswerIds, Planning, Prompt
-from lawful_prereg.spec.lock import Table, TokenIds, pack, unpack
+from lawful_prereg.spec.lock import TablePlan, TokenIds, pack, unpack
 from lawful_prereg.spec.measurements import Answered, ColumnType
 from lawful_prereg.stats.arrays import Floats, Ints
 from lawful_prereg.store.records import Arrays
@@ -132,7 +132,7 @@ class AnswerRead(Read):
     """Scores the answers. If the table has columns for them, the same pass gives the size of each
     row's edit, and the scores without it."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: TablePlan) -> None:
         self._fields = AnswerFields.of(table)
         self._columns = set(table.values)
         self._with_edit_size = "edit_norm" in self._columns

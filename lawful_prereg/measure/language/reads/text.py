@@ -16,7 +16,7 @@ from lawful_prereg.measure.job import Gaps, JobFields
 from lawful_prereg.measure.language.parts import TablePart
 from lawful_prereg.measure.language.plan import Read, Rows
 from lawful_prereg.measure.planning import Planning, Prompt
-from lawful_prereg.spec.lock import Table, pack, unpack
+from lawful_prereg.spec.lock import TablePlan, pack, unpack
 from lawful_prereg.stats.arrays import Floats
 from lawful_prereg.store.records import Arrays
 
@@ -45,7 +45,7 @@ def plan_text(max_tokens: int, planning: Planning, prompts: list[Prompt]) -> Tab
 class TextRead(Read):
     """Generates until an end token, or until there are `max_tokens`."""
 
-    def __init__(self, table: Table, max_tokens: int) -> None:
+    def __init__(self, table: TablePlan, max_tokens: int) -> None:
         self._ends = set(TextFields.of(table).ends)
         self._max_tokens = max_tokens
 

@@ -8,11 +8,11 @@ from scipy import stats
 
 from lawful_prereg.stats.intervals import Scheme, mean_bootstrap
 from lawful_prereg.stats.permutations import Relabellings
-from lawful_prereg.stats.stream import Stream
+from lawful_prereg.stats.random_generator import RandomGenerator
 
 
 def stream():
-    return Stream(7, "effect", "test")
+    return RandomGenerator(7, "effect", "test")
 
 
 def test_words_are_the_raw_output_of_pcg64_seeded_by_the_name():

@@ -19,14 +19,14 @@ _LARGEST = 1e300
 
 
 @dataclass(frozen=True)
-class Sheet:
+class Frame:
     """A table between two steps. Steps work on its column `value`.
 
     Keys (`prompt`) identify rows, and labels (`prompt.family`) describe a key's levels. Both are
     planned: known at freeze. Every other column is data. A label's bare name is `family`.
     """
 
-    frame: pl.DataFrame
+    df: pl.DataFrame
     planned: frozenset[str]
     """The columns that are known at freeze. The others hold data."""
     lost: frozenset[str] = frozenset()
@@ -38,7 +38,7 @@ class Sheet:
 
     def find(self, name: str) -> str | None:
         """The column that a full or bare name means, or None. An ambiguous name is an error."""
-        found = meanings(name, self.frame.columns)
+        found = meanings(name, self.df.columns)
         if len(found) > 1:
             raise InvalidInput(f"{show(name)} could be {' or '.join(found)}; give the full name")
         return found[0] if found else None
@@ -53,7 +53,7 @@ class Sheet:
                 f"{show(name)} varies within the groups of an earlier step, which dropped it; "
                 "add it to that step's `by`"
             )
-        known = self.frame.columns + [column.partition(".")[2] for column in self.frame.columns]
+        known = self.df.columns + [column.partition(".")[2] for column in self.df.columns]
         raise InvalidInput(f"there is no column {show(name)}; {hint(name, filter(None, known))}")
 
     def keys(self, names: Iterable[str]) -> list[str]:
@@ -72,7 +72,7 @@ class Sheet:
         """A column as floats. Text, vectors, gaps and numbers too large to sum are errors."""
         if self.scalars(column).dtype == pl.String:
             raise InvalidInput(f"{show(column)} holds text, and a number is needed")
-        values = np.asarray(self.complete(column).cast(pl.Float64).to_numpy())
+        values = np.asarray(self.column_without_gaps(column).cast(pl.Float64).to_numpy())
         huge = np.abs(values) > _LARGEST
         if huge.any():
             raise Undefined(f"{show(column)} is too large to sum at {self.locate(pl.Series(huge))}")
@@ -80,17 +80,17 @@ class Sheet:
 
     def scalars(self, column: str = VALUE) -> pl.Series:
         """A column of numbers or text. Vectors and gaps are errors."""
-        if self.frame[column].dtype == pl.Array:
+        if self.df[column].dtype == pl.Array:
             raise InvalidInput(
                 f"{show(column)} is a vector; first reduce it with a step such as project, cosine "
                 "or probe"
             )
-        return self.complete(column)
+        return self.column_without_gaps(column)
 
     @property
     def holds_vectors(self) -> bool:
         """Whether the value is a vector."""
-        return self.frame[VALUE].dtype == pl.Array
+        return self.df[VALUE].dtype == pl.Array
 
     def stored(self) -> tuple[Floats, Ints]:
         """The matrix of vectors, and for each row of the table its row in that matrix."""
@@ -98,31 +98,31 @@ class Sheet:
             raise InvalidInput(
                 "the value is not a vector; take a capture's `state`, or make one with text_vectors"
             )
-        return self.store, self.frame[VALUE].to_numpy()[:, 0]
+        return self.store, self.df[VALUE].to_numpy()[:, 0]
 
     def vectors(self) -> Floats:
         """The value, as [rows, width]."""
         store, places = self.stored()
         return store[places]
 
-    def with_vectors(self, store: Floats, places: Ints | None = None) -> "Sheet":
+    def with_vectors(self, store: Floats, places: Ints | None = None) -> "Frame":
         """The table with `store[places[i]]` as the value of row i; by default `store[i]`."""
         places = np.arange(len(store)) if places is None else places
         self._require_finite(np.asarray(np.isfinite(store).all(axis=1))[places])
-        frame = self.frame.with_columns(pl.Series(self.fresh(VALUE), places[:, None]))
-        return replace(self, frame=frame, store=store)
+        df = self.df.with_columns(pl.Series(self.fresh(VALUE), places[:, None]))
+        return replace(self, df=df, store=store)
 
-    def complete(self, column: str) -> pl.Series:
+    def column_without_gaps(self, column: str) -> pl.Series:
         """A column, which must have no missing entry."""
-        series = self.frame[column]
+        series = self.df[column]
         if series.has_nulls():
             raise InvalidInput(f"{show(column)} is missing at {self.locate(series.is_null())}")
         return series
 
-    def with_data(self, values: Floats, name: str = VALUE) -> "Sheet":
+    def with_data(self, values: Floats, name: str = VALUE) -> "Frame":
         """The table with these numbers, which must be finite, as its data column `name`."""
         self._require_finite(np.isfinite(values))
-        return replace(self, frame=self.frame.with_columns(pl.Series(self.fresh(name), values)))
+        return replace(self, df=self.df.with_columns(pl.Series(self.fresh(name), values)))
 
     def _require_finite(self, good: NDArray[np.bool_]) -> None:
         if not good.all():
@@ -134,17 +134,17 @@ class Sheet:
             raise InvalidInput(f"`as` would overwrite the column {show(name)}")
         return name
 
-    def rows(self, mask: pl.Series) -> "Sheet":
+    def rows(self, mask: pl.Series) -> "Frame":
         """The table with only the rows where `mask` is true."""
-        return replace(self, frame=self.frame.filter(mask))
+        return replace(self, df=self.df.filter(mask))
 
     def require_one_each(self, columns: list[str], what: str) -> None:
         """Raise InvalidInput if two rows agree in all `columns`. `what` is the message's word for
         what those identify, such as "unit"."""
-        ids = group_ids(self.frame, columns)
+        ids = group_ids(self.df, columns)
         crowded = np.bincount(ids)[ids] > 1
         if crowded.any():
-            rows = self.frame.filter(ids == ids[crowded][0])
+            rows = self.df.filter(ids == ids[crowded][0])
             varying = [c for c in rows.columns if c in self.planned and rows[c].n_unique() > 1]
             raise InvalidInput(
                 f"the {what} {self.locate(pl.Series(crowded), columns)} has {len(rows)} values, "
@@ -155,8 +155,8 @@ class Sheet:
     def locate(self, mask: pl.Series, columns: list[str] | None = None) -> str:
         """The first row where `mask` is true, as text for a message: its `columns`, or its keys."""
         if columns is None:
-            columns = [c for c in self.frame.columns if c in self.planned and "." not in c]
-        row = self.frame.filter(mask).row(0, named=True)
+            columns = [c for c in self.df.columns if c in self.planned and "." not in c]
+        row = self.df.filter(mask).row(0, named=True)
         return show({column: row[column] for column in columns}, 200)
 
 
@@ -188,17 +188,17 @@ def codes(series: pl.Series) -> Ints:
     return np.asarray(places.to_numpy(), dtype=np.int64)
 
 
-def group_ids(frame: pl.DataFrame, columns: Iterable[str]) -> Ints:
+def group_ids(df: pl.DataFrame, columns: Iterable[str]) -> Ints:
     """Each row's group by some columns, numbered 0, 1, ... in the order of the columns' values."""
     columns = list(columns)
-    rows_per_draw = copied_rows(frame.select(columns)) if columns[:1] == [DRAW] else 0
+    rows_per_draw = copied_rows(df.select(columns)) if columns[:1] == [DRAW] else 0
     if rows_per_draw:  # Group one draw, and give each later draw the next numbers.
-        within_draw = group_ids(frame.head(rows_per_draw), columns[1:])
-        offsets = np.arange(len(frame) // rows_per_draw) * (int(within_draw.max()) + 1)
+        within_draw = group_ids(df.head(rows_per_draw), columns[1:])
+        offsets = np.arange(len(df) // rows_per_draw) * (int(within_draw.max()) + 1)
         return np.ravel(offsets[:, None] + within_draw)
-    ids = np.zeros(len(frame), dtype=np.int64)
+    ids = np.zeros(len(df), dtype=np.int64)
     for column in columns:
-        levels = codes(frame[column])
+        levels = codes(df[column])
         ids = ids * (int(levels.max()) + 1) + levels
         # Close the gaps in the numbers: by counting where they are few, or else by sorting.
         if ids.max() < 4 * len(ids):
@@ -208,13 +208,13 @@ def group_ids(frame: pl.DataFrame, columns: Iterable[str]) -> Ints:
     return ids
 
 
-def copied_rows(frame: pl.DataFrame) -> int:
+def copied_rows(df: pl.DataFrame) -> int:
     """If a frame is the same rows once for each `DRAW` 0, 1, ..., their number; otherwise 0."""
-    draws = frame[DRAW].to_numpy()
+    draws = df[DRAW].to_numpy()
     size, rest = divmod(len(draws), int(draws[-1]) + 1)
     if rest or (draws.reshape(-1, size) != np.arange(draws[-1] + 1)[:, None]).any():
         return 0
-    rows = frame.drop(DRAW)
+    rows = df.drop(DRAW)
     return size if rows.slice(size).equals(rows.slice(0, len(draws) - size)) else 0
 
 

@@ -18,7 +18,7 @@ _LOW_48_BITS = (1 << 48) - 1
 _BEYOND_CHANCE = 2
 
 
-def sketch(rows: NDArray[Any]) -> str:
+def minhash(rows: NDArray[Any]) -> str:
     """The MinHash of an array [rows, numbers]: its smallest row hashes, in hex between spaces."""
     smallest = np.unique(row_hashes(rows))[:_KEPT]
     return " ".join(f"{int(value) & _LOW_48_BITS:012x}" for value in smallest)

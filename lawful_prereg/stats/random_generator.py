@@ -17,7 +17,7 @@ from lawful_prereg.stats.arrays import Codes, Floats, Ints
 T = TypeVar("T")
 
 
-class Stream:
+class RandomGenerator:
     """A random generator that is seeded by a name, and gives the same draws on every machine."""
 
     def __init__(self, *name: str | int) -> None:
@@ -26,7 +26,9 @@ class Stream:
         self._name = name
         self._bits = np.random.PCG64(int.from_bytes(digest, "big"))
 
-    def in_lanes(self, draws: int, size: int, work: Callable[[int, "Stream"], list[T]]) -> list[T]:
+    def in_lanes(
+        self, draws: int, size: int, work: Callable[[int, "RandomGenerator"], list[T]]
+    ) -> list[T]:
         """Share `draws` draws of `size` numbers each among lanes that run on threads, and join the
         lists that `work(draws, stream)` gives for each lane.
 
@@ -35,11 +37,11 @@ class Stream:
         """
         lanes = min(max(draws * size >> 21, 1), 8)
         shares = [(draws + lane) // lanes for lane in range(lanes)]
-        streams = [Stream(*self._name, lane) for lane in range(lanes)]
+        rngs = [RandomGenerator(*self._name, lane) for lane in range(lanes)]
         if lanes == 1:
-            return work(draws, streams[0])
+            return work(draws, rngs[0])
         with ThreadPoolExecutor(min(lanes, os.cpu_count() or 1)) as pool:
-            return [item for lane in pool.map(work, shares, streams) for item in lane]
+            return [item for lane in pool.map(work, shares, rngs) for item in lane]
 
     def words(self, shape: tuple[int, ...], size: int) -> NDArray[np.unsignedinteger]:
         """Uniform unsigned integers of `size` bytes."""

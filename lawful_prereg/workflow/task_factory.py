@@ -30,9 +30,10 @@ class TaskFactory:
         self._loaded: dict[str, Engine] = {}
 
     def make(self, history: History, table: str) -> Task:
-        """Ask the registry for a computed table's task. This may load a model, or pinned code."""
+        """The task that computes one table's rows and stores them in the study's `history`. Making
+        it may load a model, or the user's Python files that were frozen with the study."""
         make_task = implementation_of(self.lock.measurement(table)).make_task
-        assert make_task is not None, "an attached table is never computed"
+        assert make_task is not None, "a table that the user supplies is never computed"
         model = self.lock.tables[table].model or ""
         inputs = TaskInputs(
             records=Records(history, table, self.lock),

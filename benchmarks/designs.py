@@ -13,7 +13,7 @@ from lawful_prereg.endpoints.context import Context
 from lawful_prereg.endpoints.curve import Curve
 from lawful_prereg.endpoints.frame import Frame
 from lawful_prereg.endpoints.infer import interval_of, tests_of
-from lawful_prereg.endpoints.sample import draw_sample
+from lawful_prereg.endpoints.sample import sample_of
 from lawful_prereg.spec.endpoints import Endpoint
 from lawful_prereg.stats import METHODS
 from lawful_prereg.stats.random_generator import RandomGenerator
@@ -48,7 +48,7 @@ class Form:
     def sample(self, columns):
         """The statistic on one study's columns."""
         df = pl.DataFrame({"u": np.arange(len(columns["value"]))} | columns)
-        return draw_sample(Frame(df, frozenset(df.columns) - {"value"}), self.endpoint)
+        return sample_of(Frame(df, frozenset(df.columns) - {"value"}), self.endpoint)
 
     def limits(self, columns, seed):
         """One study's (lower, upper). A missing limit is an infinity, which excludes nothing."""

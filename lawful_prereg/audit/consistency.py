@@ -29,7 +29,7 @@ def inconsistencies(history: History) -> Iterator[str]:
     for lock in history.locks:
         name = history.paths.name(history.paths.lock(lock.version))
         try:
-            yield from (f"{name}: {problem}" for problem in _within(lock))
+            yield from (f"{name}: {problem}" for problem in _contradictions(lock))
         except (InvalidInput, KeyError, TypeError):
             yield f"{name}: its sources are not those of a study"
     ledger = history.paths.name(history.paths.ledger)
@@ -42,41 +42,57 @@ def inconsistencies(history: History) -> Iterator[str]:
                 yield f"{ledger}: line {entry.seq + 1} misstates what existed at the amendment"
 
 
-def _within(lock: Lock) -> Iterator[str]:
+def _contradictions(lock: Lock) -> Iterator[str]:
+    """Each way in which what a lock resolved differs from the source files that it quotes."""
     for name, source in lock.sources.items():
         if digest_json(source.content) != source.digest:
             yield f"its copy of {name} does not match its digest"
-    listed = lock.protocol.manifests
+    yield from _definitions(lock)
+    manifests = _quoted(lock, PromptsManifest, *lock.protocol.manifests.prompts)
+    yield from _prompts(lock, manifests)
+    yield from _layer_sets(lock)
+    if merged_synonyms(manifests) != lock.synonyms:
+        yield "its synonyms differ from their source"
+    yield from _cohorts(lock)
+    yield from _axis_labels(lock)
+
+
+def _quoted(lock: Lock, kind: type[S], *paths: str) -> list[S]:
+    """The lock's copies of these files, parsed under the defaults that it was frozen with."""
     defaults = lock.version_of("defaults")
+    return [parse(kind, lock.sources[path].content, path, defaults) for path in paths]
 
-    def read(kind: type[S], *paths: str) -> list[S]:
-        return [parse(kind, lock.sources[path].content, path, defaults) for path in paths]
 
+def _definitions(lock: Lock) -> Iterator[str]:
+    """How the protocol, the endpoints and the directions differ from their sources."""
+    listed = lock.protocol.manifests
     recipes = {
-        r.id: r.dump() for m in read(DirectionsManifest, *listed.directions) for r in m.items
+        recipe.id: recipe.dump()
+        for manifest in _quoted(lock, DirectionsManifest, *listed.directions)
+        for recipe in manifest.items
     }
-    definitions = [
-        m.model_copy(
-            update={"items": [endpoint.with_defaults(defaults) for endpoint in m.items]}
-        ).dump()
-        for m in read(EndpointsManifest, *listed.endpoints)
-    ]
-    (protocol,) = read(Protocol, f"protocols/{lock.study}.json")
-    pairs = {
+    endpoints: dict[str, list[Any]] = {key: [] for key in lock.endpoints.dump()}
+    for manifest in _quoted(lock, EndpointsManifest, *listed.endpoints):
+        items = [item.with_defaults(lock.version_of("defaults")) for item in manifest.items]
+        completed = manifest.model_copy(update={"items": items}).dump()
+        for key, entries in endpoints.items():
+            entries += completed[key]
+    (protocol,) = _quoted(lock, Protocol, f"protocols/{lock.study}.json")
+    written_and_resolved = {
         "protocol": (protocol.dump(), lock.protocol.dump()),
-        "endpoints": (
-            {key: [item for m in definitions for item in m[key]] for key in lock.endpoints.dump()},
-            lock.endpoints.dump(),
-        ),
+        "endpoints": (endpoints, lock.endpoints.dump()),
         "directions": (
-            [_with_fits(recipes[r.id], r.dump()) for r in lock.directions],
-            [r.dump() for r in lock.directions],
+            [_with_fits(recipes[recipe.id], recipe.dump()) for recipe in lock.directions],
+            [recipe.dump() for recipe in lock.directions],
         ),
     }
-    for part, (written, resolved) in pairs.items():
+    for part, (written, resolved) in written_and_resolved.items():
         for line in differences(written, resolved):
             yield f"its {part} differ from their source: {line}"
-    manifests = read(PromptsManifest, *listed.prompts)
+
+
+def _prompts(lock: Lock, manifests: list[PromptsManifest]) -> Iterator[str]:
+    """How the prompts, their renderings and the development prompts differ from their sources."""
     if [item for manifest in manifests for item in manifest.expand()] != lock.prompts:
         yield "its prompts differ from their source"
     for pinned in lock.models.values():
@@ -85,36 +101,44 @@ def _within(lock: Lock) -> Iterator[str]:
             texts = [message.content for message in item.messages or []] or [item.content]
             if rendered is not None and not all(text.strip() in rendered for text in texts):
                 yield f"its rendering of {item.id} lacks that prompt's text"
-    development = read(PromptsManifest, *lock.protocol.leakage.development)
+    development = _quoted(lock, PromptsManifest, *lock.protocol.leakage.development)
     if [item.content for each in development for item in each.expand()] != lock.development:
         yield "its development prompts differ from their source"
-    sets = {k: v for p in listed.layers for k, v in lock.sources[p].content["sets"].items()}
-    owners = {name: (written, MODEL) for name, written in sets.items()}
+
+
+def _layer_sets(lock: Lock) -> Iterator[str]:
+    """Each resolved set of layers that its source, or a model's override of it, does not give."""
+    sets = {}
+    for path in lock.protocol.manifests.layers:
+        sets.update(lock.sources[path].content["sets"].items())
+    source_and_model = {name: (written, MODEL) for name, written in sets.items()}
     for model, named in lock.protocol.models.items():
-        replaced = {name: chosen.dump() for name, chosen in named.overrides.layers.items()}
-        owners |= {table_name(name, model): (v, model) for name, v in (sets | replaced).items()}
+        overrides = {name: chosen.dump() for name, chosen in named.overrides.layers.items()}
+        for name, written in (sets | overrides).items():
+            source_and_model[table_name(name, model)] = (written, model)
     for name, layers in lock.layers.items():
-        if layers not in _layers(
-            lock, parse(LayerSet, owners[name][0], name, defaults), owners[name][1]
-        ):
+        written, model = source_and_model[name]
+        layer_set = parse(LayerSet, written, name, lock.version_of("defaults"))
+        if layers not in _layers(lock, layer_set, model):
             yield f"its layer set {name} differs from its source"
-    if merged_synonyms(manifests) != lock.synonyms:
-        yield "its synonyms differ from their source"
-    yield from _cohorts(lock)
+
+
+def _axis_labels(lock: Lock) -> Iterator[str]:
+    """Each label column, such as `prompt.law`, that differs from the labels of what it names."""
     prompts = {item.id: item.labels for item in lock.prompts}
     for name, table in lock.tables.items():
+        if not table.model:
+            continue
         steered = [r for r in lock.directions if r.members()[0] in table.levels("direction")]
-        entities = {"prompt": prompts, "donor": prompts, "direction": member_labels(steered)}
-        for axis in (
-            table.axes
-            if table.model and table.provenance == "computed"
-            else table.axes[: bool(table.model)]
-        ):
+        labels_of = {"prompt": prompts, "donor": prompts, "direction": member_labels(steered)}
+        # In a table of the author's own code, only the first axis comes from the manifests.
+        axes = table.axes if table.provenance == "computed" else table.axes[:1]
+        for axis in axes:
             for column, values in axis.labels.items():
                 key, _, label = column.partition(".")
-                if key in entities and values != [
-                    entities[key][v].get(label) for v in axis.keys[key]
-                ]:
+                if key not in labels_of:
+                    continue
+                if values != [labels_of[key][level].get(label) for level in axis.keys[key]]:
                     yield f"the labels {column} of {name} differ from their source"
 
 

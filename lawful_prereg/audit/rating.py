@@ -115,6 +115,8 @@ def rating_problems(history: History) -> Iterator[str]:
 
 
 def _problems(history: History, lock: Lock, spec: Rating) -> Iterator[str]:
+    """Each way in which the raters' packet is not the one that the records give. Until the salt
+    that fixed its order is revealed, only its contents are compared."""
     paths = history.paths
     progress = history.progress(spec.id, lock)
     blinds = [event for event in progress.files.values() if isinstance(event, Blind)]

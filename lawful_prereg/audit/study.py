@@ -50,6 +50,9 @@ class Auditor:
         return self.done[paths.study]
 
     def _examine(self, history: History, head: str | None, audit: Audit) -> None:
+        """Fill in `audit`: first the files' integrity, then the studies that this one builds on,
+        then leakage, exposure, proofs and the rebuilt results. It stops once either of the first
+        two is broken. `head` is a ledger digest that the reviewer got elsewhere."""
         paths, lock = history.paths, history.governing
         audit.facts |= {"state": history.state, "head": history.ledger.head}
         audit.facts["chronology"] = timeline(history)
@@ -124,6 +127,8 @@ class Auditor:
         )
 
     def _follow(self, history: History, link: Link, audit: Audit) -> None:
+        """Audit the earlier study that `link` cites, and note in `audit` if it lacks the cited
+        ledger entry, file or selected value."""
         paths = StudyPaths(history.paths.root, link.study)
         ledger = paths.name(paths.ledger)
         if not paths.frozen.exists():

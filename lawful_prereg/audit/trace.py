@@ -25,6 +25,7 @@ def trace(history: History, endpoints: list[str]) -> dict[str, Any]:
 
 
 def _origin(history: History, lock: Lock, measurement: str) -> dict[str, Any]:
+    """Where a measurement's rows came from: its files, model, software and self-check."""
     table = lock.tables[measurement]
     progress = history.progress(measurement, lock)
     model = lock.models.get(table.model or "")

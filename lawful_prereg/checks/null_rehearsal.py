@@ -42,16 +42,16 @@ def rehearse_nulls(spec: EndpointSet, rehearsal: Rehearsal, with_power: bool = T
     records = {}
     findings = list(_unadjusted_rules(spec))
     cleared = set()
-    for name, each in sorted(rehearsal.endpoints.items()):
-        if each.endpoint.role != "primary" or not each.endpoint.pass_if:
+    for name, rehearsed in sorted(rehearsal.endpoints.items()):
+        if rehearsed.endpoint.role != "primary" or not rehearsed.endpoint.pass_if:
             continue
-        if _bounds_folds_by_interval(each.endpoint):
+        if _bounds_folds_by_interval(rehearsed.endpoint):
             findings.append(Finding(check="false_passes", subject=name, message=_FOLDS))
             continue
-        outcomes, records[name] = _simulated(each, with_power)
+        outcomes, records[name] = _simulated(rehearsed, with_power)
         failures = [outcome for outcome in outcomes if outcome.clearly_exceeds]
         if failures:
-            findings.append(_finding(each, failures))
+            findings.append(_finding(rehearsed, failures))
         elif outcomes:
             cleared.add(name)
     return Judged(NullRehearsal(endpoints=records), findings, cleared)
@@ -64,44 +64,48 @@ def _bounds_folds_by_interval(endpoint: Endpoint) -> bool:
     return cross_validated and "lower" in endpoint.pass_if and "p" not in endpoint.pass_if
 
 
-def _simulated(each: RehearsedEndpoint, with_power: bool) -> tuple[list[Outcome], Rehearsed]:
+def _simulated(rehearsed: RehearsedEndpoint, with_power: bool) -> tuple[list[Outcome], Rehearsed]:
     """An endpoint's outcomes with no effect, and its record for the lock; cached by design."""
-    tested = each.evaluation.judged[0].tested
-    adjusted = each.evaluation.judged[0].p_adjusted
+    tested = rehearsed.evaluation.judged[0].tested
+    adjusted = rehearsed.evaluation.judged[0].p_adjusted
     tests_in_family = adjusted / tested.smallest if tested and adjusted else 1.0
-    key = f"{each.digest} {tests_in_family} {with_power}"
+    key = f"{rehearsed.digest} {tests_in_family} {with_power}"
     if key not in _done:
-        outcomes = null_outcomes(each) if each.endpoint.inferential else []
+        outcomes = null_outcomes(rehearsed) if rehearsed.endpoint.inferential else []
         worst = max(outcomes, key=lambda o: (o.clearly_exceeds, o.rate / o.level), default=None)
         record = Rehearsed(
             false_passes=worst.record() if worst else None,
-            power=simulated_power(each, tests_in_family) if with_power else None,
-            averaged_over=_averaged_over(each),
+            power=simulated_power(rehearsed, tests_in_family) if with_power else None,
+            averaged_over=_averaged_over(rehearsed),
         )
         _done[key] = outcomes, record
     return _done[key]
 
 
-def _finding(each: RehearsedEndpoint, failures: list[Outcome]) -> Finding:
+def _finding(rehearsed: RehearsedEndpoint, failures: list[Outcome]) -> Finding:
     """The finding for an endpoint that passed too often, with its worst world and a remedy."""
     worst = max(failures, key=lambda outcome: outcome.rate)
-    shared = [c for o in failures if not o.world.across_tables for c in o.world.shared]
+    # Noise that two tables share biases a comparison; within one table, it links units.
+    worlds = [outcome.world for outcome in failures if not outcome.world.across_tables]
+    shared_columns = [column for world in worlds for column in world.shared]
     dependent = bool(worst.world.shared) and not worst.world.across_tables
-    remedies = _for_dependence(each, shared) if dependent else _for_bias(each, worst)
+    remedies = (
+        _for_dependence(rehearsed, shared_columns) if dependent else _for_bias(rehearsed, worst)
+    )
     return Finding(
         check="dependent_units" if dependent else "false_passes",
-        subject=each.endpoint.id,
+        subject=rehearsed.endpoint.id,
         message=f"with no effect ({worst.world.name}) it passes {worst.rate:.0%} of "
         f"{worst.draws:,} simulated studies, where its level is {100 * worst.level:g}%. "
         + next(remedies),
     )
 
 
-def _for_dependence(each: RehearsedEndpoint, shared: list[str]) -> Iterator[str]:
+def _for_dependence(rehearsed: RehearsedEndpoint, shared: list[str]) -> Iterator[str]:
     """Remedies for a rule that fails where rows share noise by the columns `shared`, the most
     specific first."""
-    endpoint = each.endpoint
-    clusters = [column for name in endpoint.clusters for column in each.planned_column(name)]
+    endpoint = rehearsed.endpoint
+    clusters = [column for name in endpoint.clusters for column in rehearsed.planned_column(name)]
     if any(isinstance(step, Classifier) for step in endpoint.steps):
         yield (
             f"Hold out whole levels of {shared[0]}, and judge by a structured test whose `entity` "
@@ -125,19 +129,19 @@ def _for_dependence(each: RehearsedEndpoint, shared: list[str]) -> Iterator[str]
     yield f"Take a mean by {shared[0]} and make that the unit, or name it as `cluster`"
 
 
-def _for_bias(each: RehearsedEndpoint, outcome: Outcome) -> Iterator[str]:
+def _for_bias(rehearsed: RehearsedEndpoint, outcome: Outcome) -> Iterator[str]:
     """Remedies for a rule that fails for another cause than shared noise, the most specific
     first."""
-    endpoint = each.endpoint
-    used = steps_of(each.endpoint)
+    endpoint = rehearsed.endpoint
+    used = steps_of(rehearsed.endpoint)
     bound = endpoint.pass_if.get("p")
     if bound and (bound.le or bound.lt) is None:
         yield "A large p shows nothing; to claim no effect, bound both limits of an interval"
     if bound and (bound.le or bound.lt or 0) > HIGHEST_LEVEL:
         yield f"Ask for p <= {_USUAL_LEVEL}; no level above {HIGHEST_LEVEL} is accepted"
-    if outcome.world.drifts:
+    if outcome.world.drift_column:
         yield (
-            f"Neighbouring levels of {outcome.world.drifts} are not independent. Use the "
+            f"Neighbouring levels of {outcome.world.drift_column} are not independent. Use the "
             "circular_shift test, or make whole runs the units"
         )
     if outcome.world.across_tables:
@@ -145,7 +149,7 @@ def _for_bias(each: RehearsedEndpoint, outcome: Outcome) -> Iterator[str]:
     if any(isinstance(step, steps.Best) for step in used):
         yield "A `best` step must choose on other rows than those that are tested"
     filters = [step.match for step in used if isinstance(step, steps.Where)]
-    if by_data := [name for match in filters for name in match if each.is_data(name)]:
+    if by_data := [name for match in filters for name in match if rehearsed.is_data(name)]:
         yield (
             f"A `where` on {by_data[0]} selects rows by data that also feeds the value. Filter on "
             "a label or on a separate measurement, or filter a control in the same way"
@@ -160,7 +164,7 @@ def _for_bias(each: RehearsedEndpoint, outcome: Outcome) -> Iterator[str]:
             "All units share the error of the reference on which they are calibrated. Compare "
             "them with the reference rows as a second group"
         )
-    if each.is_data(endpoint.statistic_column):
+    if rehearsed.is_data(endpoint.statistic_column):
         yield "The value and the statistic's column share a measurement; give each its own"
     if outcome.world.tilt:
         yield "Noise alone reaches this bound; ask for more than chance gives"
@@ -203,18 +207,21 @@ def _unadjusted_rules(spec: EndpointSet) -> Iterator[Finding]:
                 )
 
 
-def _averaged_over(each: RehearsedEndpoint) -> dict[str, int]:
+def _averaged_over(rehearsed: RehearsedEndpoint) -> dict[str, int]:
     """The keys and factors that the steps merge and whose levels several units share, each with its
     number of levels. The result holds for those levels alone."""
-    endpoint = each.endpoint
-    units = each.units
-    rows = each.rows[endpoint.from_]
-    table = each.context.tables[endpoint.from_]
+    endpoint = rehearsed.endpoint
+    units = rehearsed.units
+    rows = rehearsed.rows[endpoint.from_]
+    table = rehearsed.context.tables[endpoint.from_]
     compared = [*treatments_of(endpoint), *(key for match in matches_of(endpoint) for key in match)]
     compared += [step.choose for step in endpoint.steps if isinstance(step, steps.Best)]
-    kept = {*units.columns, *(column for name in compared for column in each.planned_column(name))}
+    kept = {
+        *units.columns,
+        *(column for name in compared for column in rehearsed.planned_column(name)),
+    }
     independent = [
-        c for name in endpoint.clusters or endpoint.units for c in each.planned_column(name)
+        c for name in endpoint.clusters or endpoint.units for c in rehearsed.planned_column(name)
     ]
     if not independent:
         return {}

@@ -19,7 +19,7 @@ from lawful_prereg.checks.rehearsed import RehearsedEndpoint
 from lawful_prereg.checks.trials import Trial, quicker
 from lawful_prereg.endpoints.curve import Curve
 from lawful_prereg.endpoints.frame import VALUE, Frame, codes, first_rows, group_ids
-from lawful_prereg.endpoints.sample import draw_sample
+from lawful_prereg.endpoints.sample import sample_of
 from lawful_prereg.errors import InvalidInput
 from lawful_prereg.spec import inference
 from lawful_prereg.spec.endpoints import LEAST, Endpoint
@@ -176,7 +176,7 @@ class _Study:
         self._rng = RandomGenerator("power")
         self._done = 0
         self._clusters = [codes(df[column]) for column in self._frame.keys(endpoint.clusters)]
-        self._sides = draw_sample(self._frame, endpoint).sides
+        self._sides = sample_of(self._frame, endpoint).sides
         work = len(df) * (1 + self._others) + 400 * self._others
         self.draws = min(max(_WORK // work, _FEWEST_DRAWS), DRAWS)
 
@@ -200,7 +200,7 @@ class _Study:
         Bisection finds the region. Then a staircase steps up after a fail and down after a pass,
         in such a ratio that it settles where the power is the wanted one (Robbins and Monro).
         """
-        step = 2 / math.sqrt(draw_sample(self._frame, self.endpoint).independent)
+        step = 2 / math.sqrt(sample_of(self._frame, self.endpoint).independent)
         low = weakest
         high = _STRONGEST
         while high - low > step:
@@ -226,7 +226,7 @@ class _Study:
     def outcome(self, parts: list[Frame]) -> tuple[bool, float]:
         """Whether the rule passes on these points' values, and the first point's estimate."""
         self._done += 1
-        samples = [draw_sample(part, self.endpoint) for part in parts]
+        samples = [sample_of(part, self.endpoint) for part in parts]
         curve = Curve(parts[0], self._keys, [None] * len(parts), parts, samples)
         trial = Trial(curve, self._context, self._done)
         try:

@@ -87,8 +87,8 @@ def _matches(ours: list[Words], theirs: list[Words], threshold: float) -> dict[i
     word_numbers: dict[str, int] = defaultdict(itertools.count().__next__)
     left = _PromptSet(ours, word_numbers)
     right = _PromptSet(theirs, word_numbers)
-    both_frames = np.union1d(left.df, right.df)
-    varying = (left.without(left.df), right.without(right.df))
+    both_frames = np.union1d(left.frame, right.frame)
+    varying = (left.without(left.frame), right.without(right.frame))
     varying_in_both = (left.without(both_frames), right.without(both_frames))
     for our_parts, their_parts in (varying, varying_in_both):
         for i, j in _equal(our_parts, their_parts):
@@ -129,7 +129,7 @@ class _PromptSet:
         self.uses = self.codes << 32 | earlier_uses
         """Each word (high 32 bits) with how often its prompt has used it before (low 32 bits)."""
         uses, holders = np.unique(self.uses, return_counts=True)
-        self.df = uses[holders >= _FRAME_SHARE * len(prompts)]
+        self.frame = uses[holders >= _FRAME_SHARE * len(prompts)]
         """The uses that most of the prompts have."""
 
     def prompts(self) -> list[Ints]:

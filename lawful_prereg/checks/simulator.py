@@ -111,20 +111,21 @@ class Simulator:
         width = VECTOR_WIDTH if vector else 1
         rows = len(self.rehearsed.rows[table])
         noise = rng.normal(draws * rows * width).reshape(draws, rows, width)
-        if self._groups and table in self._groups[0]:
+        if any(table in groups for groups in self._groups):
             noise *= np.sqrt(1 - SHARED)
+            # Each kind of group and each shared column adds an equal part of the shared variance.
             weight = np.sqrt(SHARED / len(self._groups) / len(self.world.shared))
             for kind, groups in enumerate(self._groups):
                 if (value, kind) not in effects:
                     count = max(int(ids.max()) for ids in groups.values()) + 1
                     drawn = rng.normal(draws * count * width)
                     effects[value, kind] = drawn.reshape(draws, count, width)
-                for member in groups[table]:
-                    noise += weight * effects[value, kind][:, member]
-        if self.world.drifts in self.rehearsed.rows[table].columns:
-            places = codes(self.rehearsed.rows[table][self.world.drifts])
-            drift = _autoregressive(draws, int(places.max()) + 1, width, rng)
-            noise = np.sqrt(1 - SHARED) * noise + np.sqrt(SHARED) * drift[:, places]
+                for group_of_row in groups[table]:
+                    noise += weight * effects[value, kind][:, group_of_row]
+        if self.world.drift_column in self.rehearsed.rows[table].columns:
+            step_of_row = codes(self.rehearsed.rows[table][self.world.drift_column])
+            drift = _autoregressive(draws, int(step_of_row.max()) + 1, width, rng)
+            noise = np.sqrt(1 - SHARED) * noise + np.sqrt(SHARED) * drift[:, step_of_row]
         return noise.reshape(draws * rows, width)
 
     def _levels(self, value: str, column: Column) -> list[Any] | None:

@@ -15,7 +15,7 @@ from lawful_prereg.endpoints.curve import Curve, build_curve, split
 from lawful_prereg.endpoints.frame import DRAW, Frame
 from lawful_prereg.endpoints.infer import interval_of, tests_of
 from lawful_prereg.endpoints.pipeline import run_pipeline
-from lawful_prereg.endpoints.sample import draw_sample
+from lawful_prereg.endpoints.sample import sample_of
 from lawful_prereg.errors import InvalidInput
 from lawful_prereg.spec import steps
 from lawful_prereg.spec.endpoints import Endpoint
@@ -159,14 +159,14 @@ class Trials:
         endpoint = self._endpoint
         context = self._context(tables)
         keys = self._rehearsed.evaluation.curve.keys
-        context.apart = (DRAW, *filter(None, [endpoint.over]))
+        context.separate_by = (DRAW, *filter(None, [endpoint.over]))
         frame = run_pipeline(endpoint, context)
         frame.require_one_each([DRAW, *keys], "unit")
         trials = []
         for draw in split(replace(frame, df=frame.df.sort([DRAW, *keys])), [DRAW]):
             parts = split(draw, keys[:1]) if endpoint.over else [draw]
             parts = parts if endpoint.maximum else parts[:1]
-            samples = [draw_sample(part, endpoint) for part in parts]
+            samples = [sample_of(part, endpoint) for part in parts]
             curve = Curve(draw, keys, [None] * len(parts), parts, samples)
             trials.append(self._trial(curve, context))
         return trials

@@ -31,7 +31,7 @@ class World:
     """Rows share noise where they have a level of these columns in common."""
     across_tables: bool = False
     """Whether rows of different measurements share it too."""
-    drifts: str = ""
+    drift_column: str = ""
     """A key along which noise changes slowly."""
     correlated: bool = False
     """Whether the value columns of one row correlate."""
@@ -58,7 +58,7 @@ def dependent_worlds(rehearsed: RehearsedEndpoint) -> Iterator[World]:
             yield World(f"{what} {column}", (column,))
     for column in rehearsed.smallest_point.keys(endpoint.units):
         if _IN_SEQUENCE.fullmatch(column.lower()) and rehearsed.units[column].dtype.is_numeric():
-            yield World(f"noise that drifts along {column}", drifts=column)
+            yield World(f"noise that drifts along {column}", drift_column=column)
     if len(pipelines_of(endpoint)) > 1 and rehearsed.units_are("direction"):
         yield World("an effect of each direction that is its own", ("direction",), True)
     association = rehearsed.is_data(endpoint.statistic_column)

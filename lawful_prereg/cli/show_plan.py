@@ -13,6 +13,7 @@ def _head(done: Json) -> str:
 
 
 def _summary(plan: Json) -> Iterator[str]:
+    """The lines that show a plan's models, layers, measurements, findings and notes."""
     for model in plan["models"].values():
         at = f"@{model['commit'][:12]}" if model["commit"] else ""
         batching = "shared path" if model["path"] == "shared" else "plain batching"

@@ -56,6 +56,7 @@ def _numbers(point: Json) -> list[str]:
 
 
 def _endpoints(endpoints: Json) -> Iterator[str]:
+    """A table of the endpoints' results, primaries first, and then their errors and exclusions."""
     rows = [["endpoint", "role", "estimate", "interval", "p", "units", "verdict", "evidence"]]
     roles = ("primary", "secondary", "validity", "exploratory")
     for name, result in sorted(endpoints.items(), key=lambda item: roles.index(item[1]["role"])):
@@ -135,6 +136,8 @@ def audited(done: Json) -> Iterator[str]:
 
 
 def _origins(trace: Json) -> Iterator[str]:
+    """For each folder of records: the endpoints that read it, and the model and software that
+    wrote it."""
     origins = {
         o["records"]: o for traced in trace.values() for o in traced["measurements"].values()
     }

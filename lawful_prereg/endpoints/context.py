@@ -61,7 +61,7 @@ class Context:
     """The version of each method, as the lock records it."""
     quick: bool = False
     """Set where a rule is run many times over: large nulls are sampled, never enumerated."""
-    apart: tuple[str, ...] = ()
+    separate_by: tuple[str, ...] = ()
     """Columns that every step keeps apart: the curve's, and the null draw."""
     moving: dict[str, str] = field(default_factory=dict)
     """Labels that a structured null moves, each with its entity."""
@@ -104,10 +104,10 @@ class Context:
     def groups(self, frame: Frame, by: list[str]) -> tuple[list[str], Ints]:
         """The full names of the columns that form groups, and each row's group number.
 
-        Those are the columns `by`, after the ones in `self.apart`, which no step may merge.
+        Those are the columns `by`, after the ones in `self.separate_by`, which no step may merge.
         """
-        apart = [name for name in self.apart if frame.find(name)]
-        columns = frame.keys([*apart, *by])
+        separate_by = [name for name in self.separate_by if frame.find(name)]
+        columns = frame.keys([*separate_by, *by])
         return columns, group_ids(frame.df, columns)
 
     def collapse(self, frame: Frame, columns: list[str], ids: Ints, values: Floats) -> Frame:

@@ -9,7 +9,7 @@ from lawful_prereg.endpoints.context import Context
 from lawful_prereg.endpoints.frame import OTHER, Frame, group_ids, meanings
 from lawful_prereg.endpoints.matching import among
 from lawful_prereg.endpoints.pipeline import run_pipeline
-from lawful_prereg.endpoints.sample import Sample, draw_sample
+from lawful_prereg.endpoints.sample import Sample, sample_of
 from lawful_prereg.errors import InvalidInput
 from lawful_prereg.spec.endpoints import Endpoint
 from lawful_prereg.spec.inference import Kappa, Structured, TwoGroups
@@ -35,7 +35,7 @@ class Curve:
 
 def build_curve(endpoint: Endpoint, context: Context) -> Curve:
     """Run an endpoint's steps, require one value for each unit, and split the units into points."""
-    context.apart = (endpoint.over,) if endpoint.over else ()
+    context.separate_by = (endpoint.over,) if endpoint.over else ()
     if isinstance(endpoint.test, Structured):
         source = context.source(endpoint)
         context.moving = {
@@ -44,7 +44,7 @@ def build_curve(endpoint: Endpoint, context: Context) -> Curve:
         }
     frame = run_pipeline(endpoint, context)
     rater = [endpoint.statistic.rater] if isinstance(endpoint.statistic, Kappa) else []
-    keys = frame.keys([*context.apart, *endpoint.units, *rater])
+    keys = frame.keys([*context.separate_by, *endpoint.units, *rater])
     if endpoint.over and meanings(endpoint.over, frame.keys(endpoint.units)):
         raise InvalidInput("`over` cannot be the unit")
     for column in frame.keys(endpoint.units):
@@ -56,7 +56,7 @@ def build_curve(endpoint: Endpoint, context: Context) -> Curve:
     frame = replace(frame, df=frame.df.sort(keys))
     parts = split(frame, keys[:1] if endpoint.over else [])
     levels = [part.df[keys[0]][0] if endpoint.over else None for part in parts]
-    return Curve(frame, keys, levels, parts, [draw_sample(part, endpoint) for part in parts])
+    return Curve(frame, keys, levels, parts, [sample_of(part, endpoint) for part in parts])
 
 
 def _require_both_groups(frame: Frame, groups: TwoGroups, context: Context) -> None:

@@ -11,7 +11,7 @@ from lawful_prereg.endpoints.curve import Curve, build_curve
 from lawful_prereg.endpoints.frame import VALUE, Frame
 from lawful_prereg.endpoints.infer import interval_of, tests_of
 from lawful_prereg.endpoints.pipeline import run_pipeline
-from lawful_prereg.endpoints.sample import draw_sample
+from lawful_prereg.endpoints.sample import sample_of
 from lawful_prereg.endpoints.steps.word_lists import SHOWN
 from lawful_prereg.spec.endpoints import Endpoint, Selection
 from lawful_prereg.spec.results import LeftOut, SelectionResult
@@ -80,7 +80,7 @@ def _leave_out(frame: Frame, endpoint: Endpoint, name: str) -> list[LeftOut]:
 
     def estimate(level: Any) -> float | None:
         try:
-            return draw_sample(frame.rows(series != level), endpoint).statistic.estimate()
+            return sample_of(frame.rows(series != level), endpoint).statistic.estimate()
         except Undefined:
             return None
 

@@ -120,7 +120,7 @@ def _trace(
                 units = groups
             elif not step.traits.row_wise:
                 return None
-        points = per_group(context.groups(fixed, [*context.apart])[1], units)
+        points = per_group(context.groups(fixed, [*context.separate_by])[1], units)
         clusters: Ints | None = np.arange(units.max() + 1)
         if endpoint.clusters:
             clusters = per_group(context.groups(fixed, endpoint.clusters)[1], units)

@@ -76,6 +76,8 @@ def _effect(endpoint: Endpoint, result: Json) -> float | None:
 def _estimate_noise(
     lock: Lock, endpoint: Endpoint, load: Load, noisy: dict[str, dict[str, float]]
 ) -> float:
+    """The root mean square by which an endpoint's estimates move when normal noise is added to the
+    stored values. `noisy` gives its standard deviation, by table and column."""
     rng = RandomGenerator(lock.protocol.seed, endpoint.id, "noise")
     stated = estimates(lock, endpoint, load)
     stored = {

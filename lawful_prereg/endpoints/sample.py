@@ -67,7 +67,7 @@ class Sample:
         return OneWay(clusters, sides, layers)
 
 
-def draw_sample(frame: Frame, endpoint: Endpoint) -> Sample:
+def sample_of(frame: Frame, endpoint: Endpoint) -> Sample:
     """Set up an endpoint's statistic on unit values; nothing here is random.
 
     `frame` has one row for each unit (and rater), in the order of the units. A mean, share or

@@ -25,7 +25,7 @@ from lawful_prereg.endpoints.frame import (
 )
 from lawful_prereg.endpoints.local_effects import LocalEffects
 from lawful_prereg.endpoints.pipeline import run_steps
-from lawful_prereg.endpoints.sample import draw_sample
+from lawful_prereg.endpoints.sample import sample_of
 from lawful_prereg.errors import InvalidInput, hint, show
 from lawful_prereg.spec.base import Spec
 from lawful_prereg.spec.endpoints import Endpoint
@@ -113,12 +113,12 @@ def _redone(
     unread = [c for c in frame.planned if "." in c and c.split(".")[-1].lower() not in named]
     df = frame.df.drop(*unread, *places)
     rows = len(frame.df)
-    apart = (DRAW, *context.apart)
+    separate_by = (DRAW, *context.separate_by)
     most = _ROWS_AT_ONCE // rows
 
     def redo(batch: Codes) -> Frame:
         """The unit values under [draws, entities] labels, with the draws told apart by `DRAW`."""
-        quiet = replace(context, apart=apart, excluded={}, comparisons=[])
+        quiet = replace(context, separate_by=separate_by, excluded={}, comparisons=[])
         copies = df[np.tile(np.arange(rows), len(batch))].with_columns(
             pl.Series(DRAW, np.repeat(np.arange(len(batch)), rows)),
             *(levels.gather(batch[:, at].ravel()).alias(moved) for moved, at in places.items()),
@@ -132,7 +132,7 @@ def _redone(
 
     def statistics(batch: Codes) -> Floats:
         units = redo(batch)
-        values = _statistics(units, endpoint, curve, units.keys(apart))
+        values = _statistics(units, endpoint, curve, units.keys(separate_by))
         if len(values) != len(batch) * len(curve.samples):
             raise Undefined("some relabellings leave no rows")
         return values.reshape(len(batch), -1)
@@ -177,20 +177,23 @@ def _entity_of_rows(
     return places
 
 
-def _statistics(units: Frame, endpoint: Endpoint, curve: Curve, apart: list[str]) -> Floats:
-    """The endpoint's statistic for each draw and point, which the columns `apart` tell apart. Means
-    and accuracies are computed for all of them at once."""
+def _statistics(units: Frame, endpoint: Endpoint, curve: Curve, separate_by: list[str]) -> Floats:
+    """The endpoint's statistic in each group of rows that agree in the columns `separate_by`: one
+    group for each relabelling and each level of the curve. Means and accuracies are computed for
+    all groups at once, and other statistics group by group."""
     if endpoint.statistic.method in ("mean", "share"):
         values = units.numbers()
-        ids = group_ids(units.df, apart)
+        ids = group_ids(units.df, separate_by)
         if endpoint.clusters:
-            clusters = group_ids(units.df, [*apart, *map(units.column, endpoint.clusters)])
+            clusters = group_ids(units.df, [*separate_by, *map(units.column, endpoint.clusters)])
             values = group_means(values, clusters)
             ids = ids[first_rows(clusters)]
         return group_means(values, ids)
     spec = endpoint.statistic
     if isinstance(spec, Against) and spec.method == "accuracy":
         right = units.df[VALUE] == units.df[units.column(spec.column)]
-        return group_means(right.cast(pl.Float64).to_numpy(), group_ids(units.df, apart))
+        return group_means(right.cast(pl.Float64).to_numpy(), group_ids(units.df, separate_by))
+    # `split` needs the rows of each group to be consecutive.
     ordered = replace(units, df=units.df.sort([DRAW, *curve.keys]))
-    return np.array([draw_sample(p, endpoint).statistic.estimate() for p in split(ordered, apart)])
+    samples = (sample_of(part, endpoint) for part in split(ordered, separate_by))
+    return np.array([sample.statistic.estimate() for sample in samples])

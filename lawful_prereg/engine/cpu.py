@@ -111,5 +111,5 @@ def _multiplies_correctly(product: Callable[[Tensor, Tensor], Tensor]) -> bool:
     weight = torch.arange(12, dtype=torch.float32, device="cpu").view(4, 3)
     try:
         return torch.equal(product(states, weight), states @ weight.T)
-    except (AttributeError, RuntimeError, TypeError):  # The call is gone, or its arguments differ.
+    except (AttributeError, RuntimeError, TypeError):  # This torch lacks or changed the call.
         return False

@@ -106,6 +106,8 @@ class PrefixTree:
     """For each request, the row of each of its reads."""
 
     def __init__(self, requests: Sequence[Request]) -> None:
+        """Merge the requests, and the donor prompts that their edits name, into one tree of
+        tokens."""
         builder = _Builder()
         nodes_read = {request: builder.add(request) for request in dict.fromkeys(requests)}
         donors = {

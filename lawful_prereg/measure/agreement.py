@@ -141,6 +141,7 @@ class _Comparison:
     """Some rows of a table and their claimed values. An *index* counts within those rows."""
 
     def __init__(self, job: BaseJob, engine: Engine, rows: Sequence[int], claimed: Arrays) -> None:
+        """`claimed` holds the value columns that are claimed for the table's `rows`."""
         self.job = job
         self.engine = job.fastest(engine)
         self.claimed = claimed

@@ -162,7 +162,8 @@ def _require_upright(body: Array, points: list[Point], up: str) -> None:
     if not upper or not lower or set(upper) & set(lower):
         return
     spine = body[:, upper].mean(axis=1) - body[:, lower].mean(axis=1)
-    standing = _turned_upright(spine, up)[:, 2] >= _UPRIGHT_COSINE * np.linalg.norm(spine, axis=1)
+    _, _, height = _turned_upright(spine, up).T
+    standing = height >= _UPRIGHT_COSINE * np.linalg.norm(spine, axis=1)
     if standing.mean() < _UPRIGHT_SHARE:
         mean = spine.mean(axis=0)
         axis = int(np.abs(mean).argmax())

@@ -18,6 +18,8 @@ class Encoder:
     """A model's tokenizer, with the rules by which a study's text becomes its input."""
 
     def __init__(self, tokenizer: Any, context: int | None, vocabulary: int) -> None:
+        """`context` is the most tokens that the model takes, and `vocabulary` how many ids it
+        knows."""
         self.tokenizer = tokenizer
         self.context = context
         self.vocabulary = vocabulary

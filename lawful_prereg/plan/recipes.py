@@ -72,11 +72,12 @@ def _source_layers(planner: "Planner", recipe: Direction, edited: list[int]) -> 
     """For each edited layer, the layer at which its vector is taken: by default that same one."""
     if isinstance(recipe, directions.ShuffledDirections):
         recipe = planner.draft.directions[recipe.of]
-    if not recipe.layer:
+    layer_set = recipe.layer
+    if not layer_set:
         return edited
-    taken_at = planner.layers(recipe.layer)
+    taken_at = planner.layers(layer_set)
     if len(taken_at) > 1:
-        raise InvalidInput(f"layer: the set {recipe.layer} must hold one layer")
+        raise InvalidInput(f"layer: the set {layer_set} must hold one layer")
     return taken_at * len(edited)
 
 

@@ -32,6 +32,7 @@ def _bullets(lines: list[str]) -> str:
 
 
 def _sections(history: History) -> Iterator[str]:
+    """The Markdown paragraphs of a study's registration, in order."""
     lock, protocol = history.lock, history.lock.protocol
     locked = [e for e in history.ledger.entries if isinstance(e.body, Locking)][-1]
     yield f"# {plain(protocol.title)}"
@@ -65,6 +66,7 @@ def _sections(history: History) -> Iterator[str]:
 
 
 def _design(lock: Lock) -> Iterator[str]:
+    """The paragraphs on the models, prompts, directions, lenses and measurements."""
     for name, model in lock.models.items():
         named = lock.protocol.models.get(name)
         yield f"## Model {plain(name)}" if named else "## Model"
@@ -109,6 +111,7 @@ def _design(lock: Lock) -> Iterator[str]:
 
 
 def _analysis(lock: Lock) -> Iterator[str]:
+    """The paragraphs on the endpoints, and on how they give the verdict."""
     spec = lock.endpoints
     yield "## Analysis"
     yield (

@@ -134,6 +134,8 @@ def _number(text: str) -> int | float:
 
 
 def _check_shape(value: Any, depth: int) -> None:
+    """Raise RecursionError if a JSON value nests deeper than `depth`, and ValueError if it holds
+    an integer that a float cannot hold exactly."""
     level = [value]
     for _ in range(depth + 1):
         below: list[Any] = []

@@ -305,6 +305,8 @@ class History:
             self._first_output = self._first_output or self.lock
 
     def _add_lock(self, event: events.Locking) -> None:
+        """Read the lock that a ledger event names. Refuse it unless it has the recorded digest and
+        follows the previous version."""
         path = self.paths.lock(event.version)
         name = self.paths.name(path)
         try:
@@ -366,6 +368,8 @@ def _lock_of(raw: object, name: str) -> Lock:
 
 
 def _never_frozen(paths: StudyPaths) -> InvalidInput | Refused:
+    """The error for a study with no ledger, which tells a renamed or damaged study from one that
+    is unfrozen or unknown."""
     for folder in (StudyPaths(paths.root, name).frozen for name in frozen_studies(paths.root)):
         if study_named_in(folder / paths.ledger.name) == paths.study:
             return misnamed(folder, paths.study)

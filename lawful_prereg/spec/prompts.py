@@ -131,6 +131,8 @@ class PromptsManifest(Rendering, File):
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
+        """Refuse a manifest that gives no prompts or too many, or whose parts do not go
+        together."""
         if not self.items and not self.factors:
             raise ValueError("give items, or a template and factors")
         if self.factors and self.template is None:

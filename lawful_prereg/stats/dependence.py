@@ -40,6 +40,7 @@ class OneWay:
     def __init__(
         self, clusters: Ints, sides: Ints | None = None, strata: Ints | None = None
     ) -> None:
+        """Each argument numbers the units: by cluster, by side of a difference, and by stratum."""
         sides = np.zeros_like(clusters) if sides is None else sides
         self._clusters = clusters
         self._strata = dense(sides if strata is None else 2 * strata + sides)
@@ -84,6 +85,8 @@ class TwoWay:
     """
 
     def __init__(self, members: Ints, sides: Ints | None = None) -> None:
+        """`members` is [units, 2]: the two clusters that each unit belongs to. `sides` gives each
+        unit's side of a difference."""
         self._first, self._second = members.T
         self._count = int(members.max()) + 1
         self._distinct = self._first != self._second

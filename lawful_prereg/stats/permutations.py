@@ -22,6 +22,8 @@ class Relabellings:
     def __init__(
         self, labels: Ints, blocks: Ints | None, resamples: int, rng: RandomGenerator
     ) -> None:
+        """`labels` and `blocks` number the units; labels move only within a block. All
+        arrangements are enumerated if there are at most `resamples` and they fit in memory."""
         blocks = np.zeros_like(labels) if blocks is None else dense(blocks)
         self._order = np.lexsort((labels, blocks))
         self._labels = labels[self._order]

@@ -45,6 +45,8 @@ def _write_csv(path: Path, first: pl.DataFrame, rest: Iterator[pl.DataFrame]) ->
 
 
 def _write_parquet(path: Path, first: pl.DataFrame, rest: Iterator[pl.DataFrame]) -> None:
+    """Stream batches of rows into one Parquet file. The first batch sets the schema and the size
+    of a row group."""
     group_rows = max(1, int(_GROUP_BYTES * len(first) / max(first.estimated_size(), 1)))
     failures: list[LawfulError | OSError | MemoryError] = []
 

@@ -56,6 +56,8 @@ def forecast(history: History, lock: Lock) -> tuple[list[str], bool]:
 
 
 def _outlook(history: History) -> Outlook:
+    """The label that the deciding lock would get if the study were run to its end now, and whether
+    an amendment has left it without a table that it needs."""
     lock = history.governing
     changed = replaced(lock, history.lock)
     others, _ = neighbours(history.paths, lock)

@@ -94,6 +94,8 @@ def diff(paths: StudyPaths, version: int | None) -> Json:
 
 
 def _describe(paths: StudyPaths, plan: Plan) -> Json:
+    """The result of `check`: what the plan resolved, its findings, and notes on test prompts that
+    other studies have run."""
     lock = plan.lock
     notes = plan.notes + plan.lock.notes
     others, damaged = neighbours(paths, lock)

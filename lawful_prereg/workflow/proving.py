@@ -45,6 +45,7 @@ def timestamp(paths: StudyPaths, authority: str) -> dict[str, Any]:
 def _commit(
     history: History, method: Literal["signature", "timestamp"], suffix: str, data: bytes
 ) -> dict[str, Any]:
+    """Store a signature or timestamp, `data`, and record in the ledger which entry it covers."""
     subject = history.last_result
     with writing(history):
         path = history.paths.proofs / f"{len(history.ledger.entries):06}.{suffix}"

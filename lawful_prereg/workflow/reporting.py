@@ -30,6 +30,7 @@ def report(paths: StudyPaths, folder: Path | None = None) -> dict[str, Any]:
 
 
 def _write(paths: StudyPaths, folder: Path) -> dict[str, Any]:
+    """Audit a study, and unless it is broken write its page and figures into `folder`."""
     history = History(paths)
     require_intact(history)
     if (audit := Auditor(Trust()).audit(paths)).broken:

@@ -67,17 +67,21 @@ def summaries(history: History, lock: Lock) -> dict[str, LawSummary]:
 
 
 def _summary(spec: LawMeasurement, records: Records, lock: Lock) -> LawSummary:
+    """Summarise a circuit measurement over all its test recordings together, with one row for each
+    level of its key column, such as each threshold tau."""
     derivation, parts = _read_parts(spec, records, lock)
-    pooled = {name: np.concatenate([part[name] for part in parts], axis=-1) for name in parts[0]}
-    rows = zip(derivation.levels(spec, derivation.model), derivation.rows(pooled), strict=True)
+    # The last axis of every stored array holds one recording's samples.
+    outputs = {name: np.concatenate([part[name] for part in parts], axis=-1) for name in parts[0]}
+    levels = derivation.levels(spec, derivation.model)
+    rows = derivation.rows(outputs)
     summary = LawSummary(
         kind=spec.kind,
         refusal=derivation.search.refusal,
-        pooled=[{derivation.key: level} | row for level, row in rows],
+        pooled=[{derivation.key: level} | row for level, row in zip(levels, rows, strict=True)],
     )
-    resolvable = LawInputs.model_validate(records.table.job).resolvable
-    if resolvable is not None:
-        summary["resolvable"] = resolvable
+    largest_resolvable_alpha = LawInputs.model_validate(records.table.job).resolvable
+    if largest_resolvable_alpha is not None:
+        summary["resolvable"] = largest_resolvable_alpha
     if isinstance(derivation, CircuitRows):
         summary["search"] = _search_summary(derivation)
     return summary

@@ -79,17 +79,21 @@ class Trace:
     `baselines`, and their `outputs` for each set of components that it patched."""
 
     def __init__(self, history: History, lock: Lock, measurement: str) -> None:
+        """Read the stored files. File 0 holds the unpatched outputs; each later one holds the
+        outputs for some sets of patched components."""
         spec = lock.measurement(measurement)
         model = lock.protocol.model
         assert isinstance(spec, Circuit) and isinstance(model, TorchModel)
         self.spec = spec
         self.model = model
         self.names = model.components
+        """The name of each component, by its number."""
         self.seed = lock.protocol.seed
         self.records = Records(history, measurement, lock)
         self.file_count = sum(name.startswith(TRACE) for name in self.records.progress.files)
         self.baselines: Arrays = {}
         self.outputs: dict[Components, NDArray[Any]] = {}
+        """For each set of patched components, the outputs as [alphas, samples]."""
         if self.file_count:
             shapes = baseline_shapes(len(spec.alphas))
             self.baselines = read_outputs(self.records, self.file_name(0), shapes)

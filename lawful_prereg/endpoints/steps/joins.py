@@ -61,7 +61,7 @@ def best(frame: Frame, step: steps.Best, context: Context) -> Frame:
 
 def _kept_apart_in_both(frame: Frame, other: Frame, context: Context) -> list[str]:
     """The curve's column and the null draw, where both tables have them. Partners share these."""
-    return [name for name in context.apart if frame.find(name) and other.find(name)]
+    return [name for name in context.separate_by if frame.find(name) and other.find(name)]
 
 
 @implements("project")

@@ -40,6 +40,8 @@ class LawPlan(Generic[LawSpecT]):
     of `circuit`, which is the measurement itself or the one that it builds on."""
 
     def __init__(self, spec: LawSpecT, planning: LawPlanning) -> None:
+        """Pin the network and the law's code, and read the search and test recordings. All their
+        problems are raised together."""
         model = planning.protocol.model
         if not isinstance(model, TorchModel):
             raise InvalidInput('it needs a `model` of the kind "torch"')

@@ -54,6 +54,7 @@ class LawTask(ChunkwiseTask, Generic[LawSpecT]):
     """What the author's law must offer for this kind."""
 
     def __init__(self, spec: LawSpecT, inputs: TaskInputs) -> None:
+        """Build the law and the network under the study's seed."""
         super().__init__(inputs)
         search_spec = self.lock.measurement(spec.search_id)
         model = self.lock.protocol.model
@@ -183,6 +184,7 @@ class Counterfactuals:
     def __init__(
         self, task: LawTask[LawSpecT], config: PatchingConfig, recordings: list[Array]
     ) -> None:
+        """Run the network on the recordings, as they are and perturbed by each strength alpha."""
         spec = task.search_spec
         base = task.samples(recordings)
         moved = [task.samples(recordings, spec.family, alpha) for alpha in spec.alphas]

@@ -28,18 +28,19 @@ class TablePart:
 def join_parts(planning: Planning, use: Use, *parts: TablePart) -> TablePlan:
     """The table that these parts make, with their axes in order and no chunks yet.
 
+    `use` says what its prompts are for: to fit, to select or to test.
     It refuses a table of too many rows, so call it before cutting the rows into chunks.
     """
-    job: dict[str, Any] = {}
+    job_json: dict[str, Any] = {}
     for part in parts:
         for fields in part.job:
-            job |= fields.to_json()
+            job_json |= fields.to_json()
     return computed_table(
         planning,
         [axis for part in parts for axis in part.axes],
         {name: kind for part in parts for name, kind in part.values.items()},
         use=use,
-        job=job,
+        job=job_json,
         directions=[name for part in parts for name in part.directions],
         lenses=[name for part in parts for name in part.lenses],
         answers=[text for part in parts for text in part.answers],

@@ -88,6 +88,8 @@ class CachedPatcher(PlainPatcher):
     base: _Source
 
     def __init__(self, network: Network, inputs: Tensor, semantics: Semantics) -> None:
+        """Run the network once on `inputs`, and keep what each site wrote and what the readout was
+        given."""
         keep_heap()
         pools = all(hasattr(network.module, name) for name in ("pool", "carry", "readout"))
         self.pooling = cast(Pooling, network.module) if pools else None
@@ -241,13 +243,14 @@ def _mixed(site: Site, patched: frozenset[int], own: Tensor | None, source: Tens
 @contextmanager
 def _forwarding(forwards: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]:
     """Within the context, give each module another `forward`."""
-    own = {module: vars(module).get("forward") for module in forwards}
+    # An instance's own attribute hides its class's method, which returns when that is deleted.
+    previous = {module: vars(module).get("forward") for module in forwards}
     for module, forward in forwards.items():
         vars(module)["forward"] = forward
     try:
         yield
     finally:
-        for module, before in own.items():
+        for module, before in previous.items():
             del vars(module)["forward"]
             if before:
                 vars(module)["forward"] = before

@@ -191,6 +191,9 @@ class PatchingEdits(EditSource):
         ]
 
     def edits(self, rows: Rows) -> list[Edits]:
+        """For each row, one edit that replaces the states at a span of tokens by the donor
+        prompt's. An entry of `rows` numbers a pair of prompt and donor. If the pair has a second
+        donor, the change is scaled to the norm that one would make."""
         donors = {pair: self._donors(pair) for pair in set(rows.entries)}
         found: list[Edits] = []
         for pair, point in zip(rows.entries, rows.points(), strict=True):

@@ -139,6 +139,8 @@ class AnswerRead(Read):
         self._with_clean = any(name.startswith(CLEAN) for name in self._columns)
 
     def values(self, engine: Engine, rows: Rows) -> Arrays:
+        """Score each row's answers under its edits. Where planned, add the unedited scores and the
+        edit's size, from the same batch."""
         questions = self._fields.questions(rows)
         baselines = [q._replace(edits=()) for q in questions] if self._with_clean else []
         state_requests = edit_size.requests(rows) if self._with_edit_size else []

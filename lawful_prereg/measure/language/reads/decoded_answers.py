@@ -49,6 +49,8 @@ class DecodedAnswerRead(Read):
         self._columns = set(job.table.values)
 
     def values(self, engine: Engine, rows: Rows) -> Arrays:
+        """Score each answer as its first token's logit, decoded from the row's state, plus the
+        model's log probability of its later tokens."""
         found = self._reader.read(engine, rows)
         questions = self._fields.questions(rows)
         first_tokens = sorted({tokens[0] for question in questions for tokens in question.answers})

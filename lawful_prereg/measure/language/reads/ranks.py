@@ -116,6 +116,8 @@ class _RankRead(Read):
         """Whether one row could have the claimed token, with the values that follow from it."""
 
     def values(self, engine: Engine, rows: Rows) -> Arrays:
+        """Rank tokens in each row's decoded state, and add the token that the model itself would
+        write next. Rows with one prompt and the same edits share a pass."""
         passes: dict[tuple[str, Edits], int] = {}
         pass_of_row = [
             passes.setdefault(prompt_and_edits, len(passes))
@@ -198,6 +200,8 @@ class TermRead(_RankRead):
         self._tracked = TermFields.of(job.table).tracked
 
     def _ranked(self, engine: Engine, rows: Rows, found: RowStates, continuation: Ints) -> Arrays:
+        """For each row's term, the rank, token and logit of its best spelling. `continuation` is
+        the model's next token in each row; a row has `leaked` if that is a tracked word."""
         spellings = [rows.model.terms[term] for term in rows.key("term")]
         most = max(map(len, spellings))
         padded = [sorted(tokens) + [tokens[0]] * (most - len(tokens)) for tokens in spellings]
@@ -238,6 +242,8 @@ class TopRead(_RankRead):
         return engine.model.vocabulary.word_like if self._spec.word_like else None
 
     def _ranked(self, engine: Engine, rows: Rows, found: RowStates, continuation: Ints) -> Arrays:
+        """For each row, the token at its `rank` among the allowed ones, with its logit, its text
+        and its rank in the whole vocabulary."""
         batches: list[dict[str, Tensor]] = []
         for batch in _logit_batches(engine, found):
             tokens = top_tokens(batch.logits, self._spec.top, self._allowed(engine))

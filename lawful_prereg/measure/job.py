@@ -30,7 +30,7 @@ _HALF_PRECISION_VECTOR_WEIGHT = 5
 
 
 class JobFields(BaseModel):
-    """Some of the keys of `Table.job`, with their types. Other keys there are ignored."""
+    """Some of the keys of `TablePlan.job`, with their types. Other keys there are ignored."""
 
     model_config = ConfigDict(frozen=True, extra="ignore")
 
@@ -40,7 +40,7 @@ class JobFields(BaseModel):
         return cls.model_validate(table.job)
 
     def to_json(self) -> dict[str, Any]:
-        """These keys as `Table.job` holds them."""
+        """These keys as `TablePlan.job` holds them."""
         return self.model_dump(mode="json")
 
 

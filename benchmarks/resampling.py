@@ -48,17 +48,15 @@ def cases(n: int, draws: int) -> Iterator[Case]:
     """For n units, each job as (name, the speed-up that is the goal, our call, SciPy's call)."""
     x, y = np.random.default_rng(n).normal(size=(2, n))
     sides = np.arange(n) % 2
-    stream = RandomGenerator(0)
+    rng = RandomGenerator(0)
     groups = (x[sides == 1], x[sides == 0])
     plain = Scheme(n)
     sided = Scheme(n, strata=sides)
     boot = partial(stats.bootstrap, n_resamples=draws, method="percentile", vectorized=True)
     permute = partial(stats.permutation_test, n_resamples=draws, vectorized=True)
-    of_means = partial(
-        mean_bootstrap, level=0.95, resamples=draws, stream=stream, studentized=False
-    )
-    of_any = partial(percentile_bootstrap, level=0.95, resamples=draws, stream=stream)
-    test = partial(permutation, alternative="greater", resamples=draws, stream=stream)
+    of_means = partial(mean_bootstrap, level=0.95, resamples=draws, rng=rng, studentized=False)
+    of_any = partial(percentile_bootstrap, level=0.95, resamples=draws, rng=rng)
+    test = partial(permutation, alternative="greater", resamples=draws, rng=rng)
     ranks = stats.rankdata(x)
     other = stats.rankdata(y)
 

@@ -96,7 +96,7 @@ def cases(n: int, draws: int) -> Iterator[Case]:
         yield (
             "sampled sign-flip",
             2,
-            lambda: sign_flip(x[None], "greater", draws, stream),
+            lambda: sign_flip(x[None], "greater", draws, rng),
             partial(permute, (x,), np.mean, permutation_type="samples"),
         )
 

@@ -21,7 +21,7 @@ from lawful_prereg.checks.trials import Trial, Trials, batches_draws, quicker
 from lawful_prereg.checks.worlds import World, dependent_worlds
 from lawful_prereg.spec.conditions import Bounds
 from lawful_prereg.spec.endpoints import LEAST, Endpoint
-from lawful_prereg.spec.inference import Location, Score, StatesNull
+from lawful_prereg.spec.inference import Location, ScoreTest, StatesNull
 from lawful_prereg.spec.rehearsed import FalsePasses
 from lawful_prereg.stats.arrays import Undefined
 
@@ -161,7 +161,7 @@ def _moved(endpoint: Endpoint, trials: list[Trial]) -> Endpoint:
     error = statistics.stdev(estimates) / math.sqrt(len(estimates))
     truth = stated if abs(truth - stated) <= 3 * error else truth
     if name == "p" and endpoint.test:
-        if isinstance(endpoint.test, Score):
+        if isinstance(endpoint.test, ScoreTest):
             truth = min(max(truth, LEAST[endpoint.statistic.method] + 1e-6), 1 - 1e-6)
         return endpoint.model_copy(
             update={"test": endpoint.test.model_copy(update={"null": truth})}

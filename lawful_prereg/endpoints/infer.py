@@ -152,7 +152,7 @@ def _test(
 ) -> Tested:
     """Run a test that needs only the unit values: of one point, or of the maximum of several."""
     _require_same_units(endpoint, samples)
-    if endpoint.two_way or isinstance(test, inference.StudentT | inference.Score):
+    if endpoint.two_way or isinstance(test, inference.StudentT | inference.ScoreTest):
         return _closed_form_test(samples, endpoint.null or 0.0, test.alternative)
     first = samples[0]
     values = [s.statistic.values for s in samples if isinstance(s.statistic, Mean)]

@@ -8,7 +8,7 @@ from lawful_prereg.spec import inference
 from lawful_prereg.spec.array_steps import Classifier
 from lawful_prereg.spec.base import DEFAULTS, File, Name, Names, Spec, Text, distinct, exactly_one
 from lawful_prereg.spec.conditions import Bounds
-from lawful_prereg.spec.inference import Interval, Permutation, Score, SignFlip, Statistic, Test
+from lawful_prereg.spec.inference import Interval, Permutation, ScoreTest, SignFlip, Statistic, Test
 from lawful_prereg.spec.steps import Columns, Pipeline
 
 LEAST = {"share": 0, "accuracy": 0, "auc": 0, "macro_f1": 0, "spearman": -1, "fleiss_kappa": -1}
@@ -177,7 +177,7 @@ class Endpoint(Pipeline):
         """Refuse a null that the statistic could not have."""
         test = self.test
         statistic = self.statistic.method
-        if isinstance(test, Score) and test.null <= LEAST[statistic]:
+        if isinstance(test, ScoreTest) and test.null <= LEAST[statistic]:
             raise ValueError(f"test.null must lie between {LEAST[statistic]} and 1")
         if isinstance(test, SignFlip) and statistic == "share" and test.null != 0.5:
             raise ValueError(

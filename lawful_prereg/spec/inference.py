@@ -98,7 +98,7 @@ class BootstrapT(_Test):
     resamples: Resamples = 30_000
 
 
-class Score(_Test):
+class ScoreTest(_Test):
     """Null: the statistic is `null`. For a share of independent units, the exact binomial test."""
 
     method: Literal["score"]
@@ -157,7 +157,7 @@ Test = Annotated[
     SignFlip
     | StudentT
     | BootstrapT
-    | Score
+    | ScoreTest
     | Permutation
     | Structured
     | Shuffle
@@ -167,7 +167,7 @@ Test = Annotated[
 ]
 
 
-StatesNull = SignFlip | StudentT | BootstrapT | Score
+StatesNull = SignFlip | StudentT | BootstrapT | ScoreTest
 """The tests in which the author gives the statistic's value under no effect, as `null`."""
 Relabels = Permutation | Structured
 """The tests that move the label `relabel`."""
@@ -175,7 +175,7 @@ Blocked = Permutation | Structured | Shuffle
 """The tests that move things only `within` blocks."""
 RedoesSteps = Structured | Shuffle
 """The tests that run the steps again for each draw of the null."""
-TestOfUnits = SignFlip | StudentT | BootstrapT | Score | Permutation | CircularShift | McNemar
+TestOfUnits = SignFlip | StudentT | BootstrapT | ScoreTest | Permutation | CircularShift | McNemar
 """The tests that need only the unit values."""
 DrawsResamples = Resampled | BootstrapT
 """The tests that take a number of `resamples`."""

@@ -39,7 +39,7 @@ class Data:
         texts = {item.id: item.content for item in self.items}
         return Context(self.tables, self.frames.get, carried, simulation, texts, self.cohorts)
 
-    def sheet(self, *steps, value="state"):
+    def frame(self, *steps, value="state"):
         pipeline = parse(Pipeline, {"from": "d", "value": value, "steps": list(steps)}, "test")
         run_pipeline(pipeline, rehearsed := self.context({}, RandomGenerator(0)))
         return run_pipeline(pipeline, self.context(rehearsed.carried))

@@ -244,7 +244,7 @@ def test_neither_row_order_nor_threads_matter(steps):
     for threads in (1, 2):
         with threadpool_limits(threads):
             results.append(data.frame(*steps).df.sort("prompt", maintain_order=True)["value"])
-        data.dfs["d"] = data.dfs["d"].sample(fraction=1, shuffle=True, seed=0)
+        data.frames["d"] = data.frames["d"].sample(fraction=1, shuffle=True, seed=0)
     assert results[0].to_list() == pytest.approx(results[1].to_list(), abs=1e-9)
 
 

@@ -1,10 +1,13 @@
 """The pooled results of law measurements, as `analyze` prints them."""
 
-from collections.abc import Iterator
-from typing import assert_never
+from __future__ import annotations
 
-from lawful_prereg.endpoints.circuits.results import LawSummary
-from lawful_prereg.endpoints.circuits.tables import Row
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, assert_never
+
+if TYPE_CHECKING:  # Every command imports this module, so it must stay quick to import.
+    from lawful_prereg.endpoints.circuits.results import LawSummary
+    from lawful_prereg.endpoints.circuits.tables import Row
 
 
 def circuit_notes(name: str, summary: LawSummary) -> Iterator[str]:

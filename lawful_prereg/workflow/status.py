@@ -92,7 +92,9 @@ def status(paths: StudyPaths, ledgers: Callable[[], list[Ledger | None]]) -> dic
         if results["head"] == ledger.last_result.digest:
             shown = {key: results[key] for key in _SHOWN}
             shown["averaged_over"] = results.get("averaged_over", {})
-            if any(_may_be_unordered(ledger, other) for other in ledgers()):
+            # The first rule for labels takes no account of other studies' order.
+            minds_order = lock["methods"].get("evidence", 1) > 1
+            if minds_order and any(_may_be_unordered(ledger, other) for other in ledgers()):
                 shown |= _in_workspace(paths, results)
             return stands("analyzed", f"audit {study}") | shown
     except _UNREADABLE:

@@ -50,58 +50,80 @@ class Auditor:
         return self.done[paths.study]
 
     def _examine(self, history: History, head: str | None, audit: Audit) -> None:
-        """Fill in `audit`: first the files' integrity, then the studies that this one builds on,
-        then leakage, exposure, proofs and the rebuilt results. It stops once either of the first
-        two is broken. `head` is a ledger digest that the reviewer got elsewhere."""
-        paths, lock = history.paths, history.governing
+        """Fill in `audit`, stage by stage. It stops early if the study's files, its ratings or a
+        study that it builds on are broken. `head` is a ledger digest published elsewhere."""
         audit.facts |= {"state": history.state, "head": history.ledger.head}
         audit.facts["chronology"] = timeline(history)
         if head:
             check_head(history, head, audit)
+        self._check_files(history, audit)
+        if audit.broken:
+            return
+        audit.broken += rating_problems(history)
+        for link in dict.fromkeys(link for lock in history.locks for link in lock.links):
+            self._follow(history, link, audit)
+        if audit.broken:
+            return
+        self._check_design(history, audit)
+        check_exposure(history, audit)
+        check_proofs(history, self.trust, audit)
+        self._rebuild_results(history, audit)
+        if "verdict" in audit.facts:
+            self._qualify_label(history, audit)
+
+    def _check_files(self, history: History, audit: Audit) -> None:
+        """Compare the locks, records and pinned files with the ledger, and note what is
+        unfinished."""
+        paths = history.paths
         audit.broken += [*history.altered(), *pinned_file_changes(paths, history.lock)]
         audit.broken += [*inconsistencies(history), *history.unexplained()]
         self._compare_draft(history, audit)
         if history.uncommitted()[0] or history.ledger.torn:
             audit.notes.append("a writer was interrupted; the next recovers")
-        if history.unsealed():
-            audit.notes.append(f"not sealed yet: {', '.join(history.unsealed())}")
+        if unsealed := history.unsealed():
+            audit.notes.append(f"not sealed yet: {', '.join(unsealed)}")
             if (paths.analysis / RESULTS).exists():
                 audit.broken.append(self._premature(history))
-        if audit.broken:
-            return
-        audit.broken += rating_problems(history)
-        for link in dict.fromkeys(link for each in history.locks for link in each.links):
-            self._follow(history, link, audit)
-        if audit.broken:
-            return
+
+    @staticmethod
+    def _check_design(history: History, audit: Audit) -> None:
+        """Add the deciding lock's notes and findings, with its leakage worked out again."""
+        paths = history.paths
+        lock = history.governing
         audit.notes += [*lock.notes, *unchecked_report(paths), *rating_notes(history)]
         if absent := [path for path in history.withheld() if not path.exists()]:
             audit.notes.append(f"{len(absent)} files of its lens are withheld, as the lock allows")
         leakage, audit.facts["overlap"] = inspect_leakage(lock, paths.root)
-        recorded = {finding.check for finding in leakage}
-        audit.findings += [f for f in lock.findings if f.check not in recorded] + leakage
+        redone = {finding.check for finding in leakage}
+        audit.findings += [f for f in lock.findings if f.check not in redone] + leakage
         audit.later_findings += all_later_findings(history)
         if lock.undeclared != undeclared_origins(lock, paths.root):
             name = paths.name(paths.lock(lock.version))
             audit.broken.append(f"{name}: misstates which directions are of undeclared origin")
-        check_exposure(history, audit)
-        check_proofs(history, self.trust, audit)
+
+    @staticmethod
+    def _rebuild_results(history: History, audit: Audit) -> None:
+        """Derive the verdict from the sealed records, and compare any stored analysis with it."""
         if not history.unsealed():
             results = audit.results = build_results(history)
-            if stored_analysis(paths):
-                audit.broken += compare_analysis(paths, results)
+            if stored_analysis(history.paths):
+                audit.broken += compare_analysis(history.paths, results)
             else:
                 audit.notes.append("no analysis is stored; the verdict here is rebuilt")
             audit.facts |= {name: results[name] for name in _SHOWN}
             audit.facts["trace"] = trace(history, list(results["endpoints"]))
-        elif not history.unsealed(lock):  # An amendment that is never run hides no verdict.
-            results = headline(history)
+        elif not history.unsealed(history.governing):
+            results = headline(history)  # An amendment that is never run hides no verdict.
             audit.facts |= {name: results[name] for name in _SHOWN}
-        if "verdict" in audit.facts:
-            audit.in_workspace = in_workspace(history, audit.facts)
-            if any(finding.check == "amended_after_head" for finding in audit.findings):
-                evidence = f"{audit.dump()['evidence']}, unless a run was discarded"
-                audit.in_workspace |= {"confirmatory": False, "evidence": evidence}
+
+    @staticmethod
+    def _qualify_label(history: History, audit: Audit) -> None:
+        """Weaken the label that is shown if a sibling study, or a run that was discarded, may have
+        come first."""
+        audit.in_workspace = in_workspace(history, audit.facts)
+        if any(finding.check == "amended_after_head" for finding in audit.findings):
+            evidence = f"{audit.dump()['evidence']}, unless a run was discarded"
+            audit.in_workspace |= {"confirmatory": False, "evidence": evidence}
 
     @staticmethod
     def _compare_draft(history: History, audit: Audit) -> None:
